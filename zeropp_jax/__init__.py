@@ -1,19 +1,41 @@
 """ZeRO and ZeRO++ for JAX: sharded training with quantized traffic, for an unchanged model."""
 
-from zeropp_jax._codec import Codec
-from zeropp_jax._mesh import make_mesh
-from zeropp_jax._placement import Rule
-from zeropp_jax._report import LeafReport, Report
-from zeropp_jax._wrap import FallbackError, FallbackWarning
-from zeropp_jax._zero import Zero
+import importlib
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Codec",
-    "FallbackError",
-    "FallbackWarning",
-    "LeafReport",
-    "Report",
-    "Rule",
-    "Zero",
-    "make_mesh",
-]
+# Names are imported on first use, so that the `zeropp` command starts without JAX.
+_MODULES = {
+    "Codec": "_codec",
+    "FallbackError": "_wrap",
+    "FallbackWarning": "_wrap",
+    "LeafReport": "_report",
+    "Report": "_report",
+    "Rule": "_placement",
+    "Zero": "_zero",
+    "initialize": "_cluster",
+    "make_mesh": "_mesh",
+    "shared_folder": "_folder",
+}
+
+if TYPE_CHECKING:
+    from zeropp_jax._cluster import initialize as initialize
+    from zeropp_jax._codec import Codec as Codec
+    from zeropp_jax._folder import shared_folder as shared_folder
+    from zeropp_jax._mesh import make_mesh as make_mesh
+    from zeropp_jax._placement import Rule as Rule
+    from zeropp_jax._report import LeafReport as LeafReport
+    from zeropp_jax._report import Report as Report
+    from zeropp_jax._wrap import FallbackError as FallbackError
+    from zeropp_jax._wrap import FallbackWarning as FallbackWarning
+    from zeropp_jax._zero import Zero as Zero
+else:
+    __all__ = list(_MODULES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_MODULES})

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from zeropp_jax._cluster import check_launch
+
 
 def make_mesh(local_size: int | None = None, devices: Sequence[Any] | None = None) -> Mesh:
     """Arranges devices as a mesh with the Auto axes `("node", "local")`.
@@ -24,6 +26,8 @@ def make_mesh(local_size: int | None = None, devices: Sequence[Any] | None = Non
       >>> dict(zpp.make_mesh(local_size=1, devices=jax.devices()[:1]).shape)
       {'node': 1, 'local': 1}
     """
+    if devices is None:
+        check_launch()
     devices = list(jax.devices() if devices is None else devices)
     if not devices or len(set(devices)) < len(devices):
         raise ValueError(

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from jax import lax
 
+from zeropp_jax import _transfer
 from zeropp_jax._mesh import Grid
 from zeropp_jax._plan import Plan
 from zeropp_jax._tree import PyTree, named_arrays, split_arrays
@@ -32,6 +32,40 @@ def create(
     return jax.jit(sharded, out_shardings=shardings)(arrays)
 
 
+def init(
+    plan: Plan, f: Callable[..., PyTree], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> PyTree:
+    # Other arguments may differ: an example batch often lends only its shape.
+    keys = [
+        (path, x)
+        for path, x in named_arrays((args, kwargs))
+        if _transfer.is_own(plan._grid, x)
+        and (_transfer.is_key(x) or (x.dtype, x.shape) == ("uint32", (2,)))
+    ]
+    if _transfer.differing(plan._grid, keys):
+        raise ValueError(
+            "The processes gave init different PRNG keys, so they would make parts of different "
+            "models: use the same seed in all of them."
+        )
+    return create(plan, f, args, kwargs, check=plan._check_rules)
+
+
+def shard_params(plan: Plan, params: PyTree) -> PyTree:
+    plan._check_rules(params)
+    grid = plan._grid
+    own = [(path, x) for path, x in named_arrays(params) if _transfer.is_own(grid, x)]
+    if paths := _transfer.differing(grid, own):
+        raise ValueError(
+            f"params differs between the processes in {len(paths)} of its leaves, such as "
+            f"{paths[0] or 'its only one'}: give all of them the same values."
+        )
+
+    def place(x: Any, sharding: Any) -> jax.Array:
+        return (_transfer.from_whole if _transfer.is_own(grid, x) else jax.device_put)(x, sharding)
+
+    return map_placed(plan, place, params)
+
+
 def map_placed(plan: Plan, f: Callable[[Any, Any], Any], tree: PyTree) -> PyTree:
     """Applies `f(array, its sharding)` to each array of a tree."""
     arrays, rebuild = split_arrays(tree)
@@ -43,17 +77,14 @@ def constrain(plan: Plan, tree: PyTree) -> PyTree:
 
 
 def shard_batch(grid: Grid, batch: PyTree) -> PyTree:
-    own_devices = len(grid.mesh.local_devices)
-
     def shard(path: str, x: Any) -> jax.Array:
+        if isinstance(x, jax.core.Tracer):
+            raise ValueError("shard_batch got a traced batch: call it outside jit, on real arrays.")
         sharding = grid.sharding(grid.rows(0 if x.ndim else None))
-        if isinstance(x, jax.Array) and x.sharding == sharding:
-            return x
-        if x.ndim:
-            check_rows(path, len(x), own_devices)
-        if own_devices == grid.size:
-            return jax.device_put(x, sharding)
-        return jax.make_array_from_process_local_data(sharding, np.asarray(x))
+        own = _transfer.is_own(grid, x)
+        if x.ndim and not (isinstance(x, jax.Array) and x.sharding == sharding):
+            check_rows(path, len(x), len(grid.mesh.local_devices) if own else grid.size)
+        return (_transfer.from_rows if own else jax.device_put)(x, sharding)
 
     return split_arrays(batch)[1](shard(path, x) for path, x in named_arrays(batch))
 

@@ -60,18 +60,17 @@ class Zero(Plan):
 
     def init(self, init_fn: Callable[..., PyTree], /, *args: Any, **kwargs: Any) -> PyTree:
         """The result of `init_fn(*args, **kwargs)`, made in shards and never whole on a device."""
-        return _state.create(self, init_fn, args, kwargs, check=self._check_rules)
+        return _state.init(self, init_fn, args, kwargs)
 
     def shard_params(self, params: PyTree) -> PyTree:
         """Existing parameters, with the same tree, shapes and values, as sharded masters."""
-        self._check_rules(params)
-        return _state.map_placed(self, jax.device_put, params)
+        return _state.shard_params(self, params)
 
     def shard_batch(self, batch: PyTree) -> PyTree:
         """This process's rows as part of a global batch, split over all devices.
 
         The first dimension of each array must be a multiple of this process's device count.
-        Scalars are replicated.
+        All processes pass the same shapes. Scalars are replicated, so they pass the same ones.
         """
         return _state.shard_batch(self._grid, batch)
 

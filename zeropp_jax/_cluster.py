@@ -1,0 +1,112 @@
+"""Joins a job of several processes."""
+
+import errno
+import importlib.util
+import inspect
+import os
+import socket
+from typing import Any
+
+import jax
+
+from zeropp_jax import _contract
+from zeropp_jax._launchers import Settings, detect, number
+
+# What a process must know to join, and the variable that a launcher would set for it.
+_NEEDED = {
+    "coordinator_address": "MASTER_ADDR",
+    "num_processes": "WORLD_SIZE",
+    "process_id": "RANK",
+}
+_METHOD = "cluster_detection_method"
+_ARGUMENTS = inspect.signature(jax.distributed.initialize).parameters
+
+
+def initialize(**overrides: Any) -> None:
+    """Joins a multi-host job. Call it before anything else uses JAX's devices.
+
+    The job may have been started by `zeropp launch`, by a launcher that sets `MASTER_ADDR`, `RANK`
+    and `WORLD_SIZE` (Azure ML, torchrun), by Open MPI or Slurm, or on Cloud TPU. A process that is
+    alone, or has joined already, returns at once and opens no socket.
+
+    Args:
+      **overrides: Arguments for `jax.distributed.initialize`, which win over what was detected.
+
+    Example:
+      >>> import zeropp_jax as zpp
+      >>> zpp.initialize()
+    """
+    for name, value in overrides.items():
+        if name not in _ARGUMENTS:
+            raise ValueError(
+                f"{name}={value!r} is no argument of jax.distributed.initialize: use one of "
+                f"{', '.join(_ARGUMENTS)}."
+            )
+    if jax.distributed.is_initialized():
+        return
+    overrides = {name: value for name, value in overrides.items() if value is not None}
+    settings: Settings = {_METHOD: "deactivate"} | (detect() or {}) | overrides
+    if settings.keys() >= _NEEDED.keys() and _METHOD not in overrides:
+        settings[_METHOD] = "deactivate"
+    if settings[_METHOD] == "deactivate":
+        if not settings.keys() & _NEEDED.keys():
+            return
+        settings = _checked(settings)
+    elif settings[_METHOD] == "mpi4py" and not importlib.util.find_spec("mpi4py"):
+        raise ValueError(
+            "This MPI does not say where process 0 runs: set MASTER_ADDR to its address, or "
+            "install mpi4py."
+        )
+    jax.distributed.initialize(**settings)
+
+
+def check_launch() -> None:
+    """Raises if this process has other devices than `zeropp launch` meant it to have."""
+    slots = os.environ.get(_contract.SLOTS)
+    if slots is None:
+        return
+    if number("WORLD_SIZE", 1) > 1 and not jax.distributed.is_initialized():
+        raise ValueError(
+            f"zeropp launch started {number('WORLD_SIZE')} processes, but this one has not joined "
+            "them and would train alone: call zeropp_jax.initialize() at the start of the script."
+        )
+    wanted, found = len(slots.split(",")), jax.local_device_count()
+    if slots and jax.default_backend() == "gpu" and found != wanted:
+        raise ValueError(
+            f"zeropp launch gave this host {wanted} slots, but JAX finds {found} of those GPUs: "
+            "correct the hostfile's slots=."
+        )
+
+
+def _checked(settings: Settings) -> Settings:
+    """Explicit settings. A coordinator on loopback is kept off the other interfaces."""
+    for name in ("coordinator_address", "coordinator_bind_address"):
+        if value := os.environ.get(f"JAX_{name.upper()}"):
+            settings = {name: value} | settings
+    for name, variable in _NEEDED.items():
+        if name not in settings:
+            raise ValueError(f"This job's {name} is unknown: set {variable}, or pass {name}=.")
+    address = settings["coordinator_address"]
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+        raise ValueError(f"coordinator_address={address!r} is not valid: use 'HOST:PORT'.")
+    if _contract.is_loopback(host):
+        settings = {"coordinator_bind_address": address} | settings
+    if settings["process_id"] == 0:
+        _check_free(settings.get("coordinator_bind_address", f":{port}"))
+    return settings
+
+
+def _check_free(address: str) -> None:
+    """Two coordinators can listen on one port, and would split the callers between them."""
+    host, _, port = address.rpartition(":")
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((host.strip("[]"), int(port)))
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise ValueError(
+                f"The coordinator's port {port} is in use, perhaps by another job: choose another "
+                "with --master_port or MASTER_PORT."
+            ) from None

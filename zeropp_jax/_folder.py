@@ -1,0 +1,86 @@
+"""Makes sure that all processes see one folder."""
+
+import contextlib
+import os
+import time
+import zlib
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+# A network file system may take this long to show one host what another has written.
+_PATIENCE_SECONDS = 5
+
+
+def shared_folder(path: str | os.PathLike[str]) -> str:
+    """Makes a folder for checkpoints, checks that all processes share it, and returns its path.
+
+    Every process writes its own shards, so a checkpoint is whole only in a folder that all of them
+    see. Call this on every process. If one cannot write there, or has a folder of its own under
+    that name, all of them raise `ValueError`.
+
+    Args:
+      path: A folder, which is returned as the absolute path that Orbax needs. A URL such as
+        `gs://bucket/run` is returned as it is, once all processes have named the same one.
+
+    Example:
+      >>> import os, tempfile, zeropp_jax as zpp
+      >>> with tempfile.TemporaryDirectory() as scratch:
+      ...     os.listdir(zpp.shared_folder(f"{scratch}/checkpoints"))
+      []
+    """
+    name = os.fspath(path)
+    if not name:
+        raise ValueError("path='' names no folder: pass one, such as 'checkpoints'.")
+    if "://" in name:
+        checksums = _gather(zlib.crc32(name.encode()))
+        if others := _processes(checksums != checksums[0]):
+            raise ValueError(f"{others} named another folder than process 0: pass all the same.")
+        return name
+    folder = Path(name).expanduser().absolute()
+    token = _gather(int.from_bytes(os.urandom(4)))[0]
+    own, first = (folder / f".zeropp-probe-{token}-{i}" for i in (jax.process_index(), 0))
+    try:
+        _write(own)
+        if blind := _processes(_gather(not _appears(first))):
+            raise ValueError(
+                f"The hosts do not share {folder}: {blind} cannot see a file that process 0 wrote "
+                "there. Use a folder on a file system that all hosts mount, or a gs:// bucket."
+            )
+    finally:
+        with contextlib.suppress(OSError):
+            own.unlink()
+    return str(folder)
+
+
+def _write(probe: Path) -> None:
+    cause = None
+    try:
+        probe.parent.mkdir(parents=True, exist_ok=True)
+        probe.touch()
+    except OSError as error:
+        cause = error
+    if failed := _processes(_gather(cause is not None)):
+        raise ValueError(
+            f"{probe.parent} is no folder that {failed} can write to"
+            f"{f' ({cause.strerror})' if cause else ''}: choose another."
+        )
+
+
+def _appears(probe: Path) -> bool:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not probe.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return probe.exists()
+
+
+def _gather(value: int) -> np.ndarray:
+    """Every process's value. It returns once all have called it."""
+    return multihost_utils.process_allgather(np.array([value], np.uint32), tiled=True)
+
+
+def _processes(chosen: np.ndarray) -> str:
+    numbers = np.flatnonzero(chosen)
+    return f"process{'es' * (len(numbers) > 1)} {', '.join(map(str, numbers))}" * bool(len(numbers))
