@@ -1,0 +1,1 @@
+"""The `zeropp` command. Only `export` imports JAX, and only once it runs."""

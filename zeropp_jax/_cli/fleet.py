@@ -1,0 +1,164 @@
+"""Starts a shell script on each host, keeps in touch with it, and tells what becomes of it."""
+
+import contextlib
+import dataclasses
+import io
+import math
+import os
+import queue
+import shlex
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any, Self
+
+from zeropp_jax._cli import output
+from zeropp_jax._cli.protocol import Failure, Order
+
+_SSH_FAILED = 255
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A script, and the command for a shell that reads it from standard input."""
+
+    label: str
+    shell: list[str]
+    script: str
+
+    def show(self) -> None:
+        lines = [os.fsencode(f"{text}\n") for text in (shlex.join(self.shell), self.script)]
+        output.write_lines(self.label, lines, output.STDOUT)
+
+
+class Member:
+    """A running task. It puts itself on `events` when it fails and when it ends."""
+
+    def __init__(self, task: Task, events: "Events") -> None:
+        self.label = task.label
+        self._events = events
+        self._reported: Failure | None = None
+        self._last_words = b""
+        self._orders: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        pipe = subprocess.PIPE
+        # In a session of its own, so that Ctrl-C reaches only this process, which passes it on.
+        self._process = subprocess.Popen(
+            task.shell, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, start_new_session=True
+        )
+        _start(self._feed, task.script)
+        _start(self._wait)
+        self._relays = [
+            _start(self._relay, self._process.stdout, output.STDOUT),
+            _start(self._relay, self._process.stderr, output.STDERR),
+        ]
+
+    def ended(self) -> bool:
+        return self._process.returncode is not None
+
+    @property
+    def failure(self) -> Failure | None:
+        """What the supervisor reported, or else what the exit status and the last line say."""
+        if self._reported or not (returncode := self._process.returncode):
+            return self._reported
+        if returncode == _SSH_FAILED:
+            words = self._last_words.decode(errors="replace")[:400]
+            return Failure(returncode, words or "the connection failed")
+        return Failure.of(returncode)
+
+    def send(self, order: Order) -> None:
+        self._orders.put(order.encode())
+
+    def close(self) -> None:
+        """Drops the connection, and waits until all that came over it has been printed."""
+        self._orders.put(b"")
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        self._process.kill()
+        self._process.wait()
+        for relay in self._relays:
+            relay.join()
+
+    def _feed(self, script: str) -> None:
+        pipe: Any = self._process.stdin
+        with contextlib.suppress(OSError), io.BufferedWriter(pipe) as stream:
+            stream.write(os.fsencode(script))
+            line = b"\n"
+            while line:
+                stream.write(line)
+                stream.flush()
+                with contextlib.suppress(queue.Empty):
+                    line = self._orders.get(timeout=0.5)
+
+    def _wait(self) -> None:
+        self._process.wait()
+        self._events.put(self)
+
+    def _relay(self, pipe: IO[bytes], target: int) -> None:
+        with pipe:
+            for lines in output.read_lines(pipe, self.ended):
+                if target == output.STDERR:
+                    lines = [self._hear(line) for line in lines]
+                try:
+                    output.write_lines(self.label, lines, target)
+                except OSError:
+                    self._events.put(signal.SIGPIPE)
+
+    def _hear(self, line: bytes) -> bytes:
+        line, failure = Failure.split(line)
+        self._last_words = line.strip() or self._last_words
+        if failure:
+            self._reported = failure
+            self._events.put(self)
+        return line
+
+
+Events = queue.SimpleQueue[Member | signal.Signals]
+
+
+class Fleet:
+    """Tasks that run at once, for the length of a `with` block."""
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self.members: list[Member] = []
+        self._events: Events = queue.SimpleQueue()
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._close)
+            for number in (signal.SIGINT, signal.SIGTERM):
+                before = signal.signal(number, lambda n, _: self._events.put(signal.Signals(n)))
+                stack.callback(signal.signal, number, before)
+            for task in tasks:
+                self.members.append(Member(task, self._events))
+            self._running = set(self.members)
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def events(self, seconds: float = math.inf) -> Iterator[Member | signal.Signals]:
+        """Each member that fails or ends, and each signal, until all have ended or time is up.
+
+        SIGPIPE means that output could not be passed on.
+        """
+        deadline = time.monotonic() + seconds
+        while self._running and (left := deadline - time.monotonic()) > 0:
+            with contextlib.suppress(queue.Empty):
+                # A signal that another thread catches is handled only when this one wakes.
+                event = self._events.get(timeout=min(left, 0.2))
+                if isinstance(event, Member) and event.ended():
+                    self._running.discard(event)
+                yield event
+
+    def _close(self) -> None:
+        for closing in [_start(member.close) for member in self.members]:
+            closing.join()
+
+
+def _start(f: Callable[..., None], *args: Any) -> threading.Thread:
+    thread = threading.Thread(target=f, args=args, daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,25 @@
+"""Chooses the command, and turns bad input into one line."""
+
+import signal
+import sys
+from collections.abc import Sequence
+
+from zeropp_jax._cli import export, hostfile, launch, ssh
+from zeropp_jax._cli.arguments import Parser
+
+_COMMANDS = {"launch": launch, "ssh": ssh, "hostfile": hostfile, "export": export}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="zeropp", description="Runs ZeRO++ jobs on many hosts.")
+    commands = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    args = parser.parse_args(argv)
+    try:
+        return _COMMANDS[args.name].run(args)
+    except (OSError, ValueError) as error:
+        print(f"zeropp {args.name}: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
