@@ -40,8 +40,10 @@ def split(text: str, length: int) -> tuple[np.ndarray, np.ndarray]:
     return tokens[:-held_out], tokens[-held_out:]
 
 
-def batches(tokens: np.ndarray, rows: int, length: int, seed: int) -> Iterator[np.ndarray]:
-    """Endless batches of windows at random offsets."""
+def batches(
+    tokens: np.ndarray, rows: int, length: int, seed: int | np.random.Generator
+) -> Iterator[np.ndarray]:
+    """Endless batches of windows at random offsets. A generator's state is the position in them."""
     rng = np.random.default_rng(seed)
     windows = np.lib.stride_tricks.sliding_window_view(tokens, length)
     while True:

@@ -1,9 +1,12 @@
-"""Trains a small GPT on real text with ZeRO++."""
+"""Trains a small GPT on real text with ZeRO++, alone or under `zeropp launch`."""
 
 import argparse
 import functools
 import itertools
+import os
+import signal
 import sys
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ from tqdm import tqdm
 
 import corpus
 import zeropp_jax as zpp
+from checkpoints import Checkpoints
 from gpt import GPT
 
 RECIPES: dict[str, dict[str, Any]] = {
@@ -45,26 +49,54 @@ def parse_arguments() -> argparse.Namespace:
     add("--layers", type=positive, default=2, help="default: %(default)s")
     add("--learning-rate", type=float, default=5e-3, help="at its peak (default: %(default)s)")
     add("--seed", type=int, default=0, help="default: %(default)s")
+    add("--checkpoints", metavar="FOLDER", help="save there, and resume from there")
+    add("--save-every", type=positive, default=100, help="steps (default: %(default)s)")
     args = parser.parse_args()
     if args.width % HEAD_SIZE:
         parser.error(f"--width {args.width} is not a multiple of {HEAD_SIZE}, the size of a head")
     return args
 
 
+def say(text: object) -> None:
+    if jax.process_index() == 0:
+        print(text, flush=True)
+
+
+def own_rows(batch: np.ndarray) -> np.ndarray:
+    """Every process draws the same batch, so that the data does not depend on the mesh."""
+    if len(batch) % jax.process_count():
+        raise ValueError(f"{jax.process_count()} processes cannot share {len(batch)} rows equally.")
+    return np.split(batch, jax.process_count())[jax.process_index()]
+
+
+def check_resumable(saved: dict[str, Any], settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        if saved[name] != value:
+            raise ValueError(
+                f"The checkpoint's {name} is {saved[name]}, but this run's is {value}: resume with "
+                "the same model and text, or name another --checkpoints folder."
+            )
+
+
 def find_mesh(local_size: int | None) -> jax.sharding.Mesh:
-    jax.config.update("jax_num_cpu_devices", 8)  # Used only if there is no accelerator.
+    zpp.initialize()
+    make_up = not jax.distributed.is_initialized() and "JAX_NUM_CPU_DEVICES" not in os.environ
+    if make_up:
+        jax.config.update("jax_num_cpu_devices", 8)  # Used only if there is no accelerator.
     simulated = jax.default_backend() == "cpu"
-    mesh = zpp.make_mesh(local_size or (4 if simulated else None))
+    mesh = zpp.make_mesh(local_size or (4 if simulated and make_up else None))
     kind = "simulated CPU" if simulated else jax.devices()[0].device_kind
     shape = " x ".join(map(str, mesh.devices.shape))
-    print(f"{'No accelerator found. ' * simulated}Training on {shape} {kind} devices.\n")
+    say(f"{'No accelerator found. ' * simulated}Training on {shape} {kind} devices.\n")
     return mesh
 
 
 def sample(zero: zpp.Zero, model: GPT, params: optax.Params, prompt: np.ndarray) -> str:
     """Continues `prompt`, which fills the model's context, by 200 bytes."""
 
-    @jax.jit(compiler_options=zero.compiler_options)
+    everywhere = jax.NamedSharding(zero.mesh, jax.P())
+
+    @jax.jit(out_shardings=everywhere, compiler_options=zero.compiler_options)
     def next_token(params: optax.Params, window: jax.Array, key: jax.Array) -> jax.Array:
         rows = jnp.tile(window, (zero.mesh.size, 1))  # Every device needs a row.
         logits = zero.wrap(model.apply)(params, rows)[0, -1]
@@ -79,6 +111,7 @@ def sample(zero: zpp.Zero, model: GPT, params: optax.Params, prompt: np.ndarray)
 def train(args: argparse.Namespace) -> None:
     training, validation = corpus.split(corpus.read_text(args.text), args.context + 1)
     mesh = find_mesh(args.local_size)
+    checkpoints = None if args.checkpoints is None else Checkpoints(args.checkpoints)
     rows = args.batch_size or 32 + -32 % mesh.size
     draw = functools.partial(corpus.batches, rows=rows, length=args.context + 1)
     model = GPT(
@@ -91,11 +124,23 @@ def train(args: argparse.Namespace) -> None:
     zero = zpp.Zero.plus_plus(
         mesh, compute_dtype=jnp.bfloat16, force_codecs=args.force_codecs, **RECIPES[args.recipe]
     )
-    held_out = [zero.shard_batch(batch) for batch in itertools.islice(draw(validation, seed=0), 16)]
+    held_out = [
+        zero.shard_batch(own_rows(x)) for x in itertools.islice(draw(validation, seed=0), 16)
+    ]
     params = zero.init(model.init, jax.random.key(args.seed), np.zeros((1, args.context), np.int32))
     tx = zero.shard_optimizer(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule)))
     opt_state = tx.init(params)
-    print(zero.report(model.loss, params, held_out[0]), end="\n\n", flush=True)
+    rng, done = np.random.default_rng(args.seed), 0
+    settings = {name: getattr(args, name) for name in ("width", "layers", "context")}
+    settings["text_checksum"] = zlib.crc32(training.data)
+    if checkpoints and checkpoints.step:
+        run, done = checkpoints.read_run(), checkpoints.step
+        check_resumable(run["settings"], settings)
+        params, opt_state = zero.abstract(params), zero.abstract(opt_state)  # Frees their memory.
+        params, opt_state = checkpoints.restore(params, opt_state)
+        rng.bit_generator.state = run["data"]
+        say(f"Resuming after step {done}, with {rows} rows a step.\n")
+    say(f"{zero.report(model.loss, params, held_out[0])}\n")
 
     @jax.jit(donate_argnums=(0, 1), compiler_options=zero.compiler_options)
     def step(params: optax.Params, opt_state: optax.OptState, batch: jax.Array) -> tuple[Any, ...]:
@@ -103,18 +148,36 @@ def train(args: argparse.Namespace) -> None:
         updates, opt_state = tx.update(grads, opt_state, params)
         return optax.apply_updates(params, updates), opt_state, loss
 
-    data = itertools.islice(draw(training, seed=args.seed), args.steps)
-    with tqdm(data, total=args.steps, unit="step", mininterval=1) as progress:
-        for i, batch in enumerate(progress):
-            params, opt_state, loss = step(params, opt_state, zero.shard_batch(batch))
-            if i % 10 == 0:  # Reading the loss waits for the devices.
-                progress.set_postfix(loss=f"{float(loss):.3f}", refresh=i == 0)
+    data = zip(range(done + 1, args.steps + 1), draw(training, seed=rng), strict=False)
+    with tqdm(
+        data,
+        initial=done,
+        total=args.steps,
+        unit="step",
+        mininterval=1,
+        disable=jax.process_index() > 0,
+    ) as progress:
+        for i, batch in progress:
+            params, opt_state, loss = step(params, opt_state, zero.shard_batch(own_rows(batch)))
+            if (i - done) % 10 == 1:  # Reading the loss waits for the devices.
+                progress.set_postfix(loss=f"{float(loss):.3f}", refresh=i == done + 1)
+            if checkpoints:
+                preempted = checkpoints.preempted(i)
+                if preempted or i % args.save_every == 0 or i == args.steps:
+                    run = {"settings": settings, "data": rng.bit_generator.state}
+                    checkpoints.save(i, params, opt_state, run)
+                if preempted:
+                    checkpoints.close()
+                    say(f"\nPreempted: saved step {i}. The same command resumes from there.")
+                    sys.exit(128 + signal.SIGTERM)
+    if checkpoints:
+        checkpoints.close()
 
     evaluate = jax.jit(zero.wrap(model.loss), compiler_options=zero.compiler_options)
     loss = np.mean([float(evaluate(params, batch)) for batch in held_out])
-    print(f"\nValidation loss: {loss:.4f} nats a byte (guessing gives {np.log(256):.4f})")
+    say(f"\nValidation loss: {loss:.4f} nats a byte (guessing gives {np.log(256):.4f})")
     text, encoding = sample(zero, model, params, validation[: args.context]), sys.stdout.encoding
-    print(f"\nSample:\n{text.encode(encoding, errors='replace').decode(encoding)}")
+    say(f"\nSample:\n{text.encode(encoding, errors='replace').decode(encoding)}")
 
 
 if __name__ == "__main__":

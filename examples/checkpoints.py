@@ -1,0 +1,60 @@
+"""Saving and resuming with plain Orbax.
+
+Each step's folder has three items: `params`, `opt_state`, and `run`, which is JSON.
+"""
+
+import signal
+from typing import Any
+
+import jax
+import optax
+import orbax.checkpoint as ocp
+
+import zeropp_jax as zpp
+
+
+class Checkpoints:
+    """The last two checkpoints of a run. Every process makes the same calls."""
+
+    def __init__(self, folder: str) -> None:
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=ocp.checkpoint_managers.LatestN(2),
+            cleanup_tmp_directories=True,  # What a killed save has left.
+        )
+        self._manager = ocp.CheckpointManager(zpp.shared_folder(folder), options=options)
+        self.step = self._manager.latest_step() or 0
+        self._warned = False
+        if jax.distributed.is_initialized():
+            self.preempted(self.step)  # JAX catches SIGTERM, and must know where steps count from.
+        else:
+            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_warned", True))
+
+    def read_run(self) -> dict[str, Any]:
+        return self._manager.restore(
+            self.step, args=ocp.args.Composite(run=ocp.args.JsonRestore())
+        ).run
+
+    def restore(self, params: optax.Params, opt_state: optax.OptState) -> tuple[Any, Any]:
+        """The latest state, sharded as these abstract trees say, whichever mesh saved it."""
+        targets = ocp.args.Composite(
+            params=ocp.args.StandardRestore(params), opt_state=ocp.args.StandardRestore(opt_state)
+        )
+        restored = self._manager.restore(self.step, args=targets)
+        return restored.params, restored.opt_state
+
+    def save(self, step: int, params: optax.Params, opt_state: optax.OptState, run: Any) -> None:
+        """Copies this process's shards to host memory, and writes them while training goes on."""
+        items = ocp.args.Composite(
+            params=ocp.args.StandardSave(params),
+            opt_state=ocp.args.StandardSave(opt_state),
+            run=ocp.args.JsonSave(run),
+        )
+        self._manager.save(step, args=items, force=True)
+
+    def preempted(self, step: int) -> bool:
+        """Whether to save and stop, after SIGTERM to any process. All get yes at the same step."""
+        return self._warned or self._manager.reached_preemption(step)
+
+    def close(self) -> None:
+        """Waits until the last save is whole."""
+        self._manager.close()
