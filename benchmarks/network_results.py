@@ -18,7 +18,7 @@ class Result:
     parameters: int
     received: float  # Bytes that enter a node in a step, at the limit where there were the most.
     predicted: int | None  # The same by `Zero.report`.
-    loss: float  # At the last step.
+    loss: float  # At the first timed step, which shows that all plans learn alike.
     seconds: dict[int | None, float]  # The median step at each limit, in Mbit/s.
 
     @classmethod
@@ -26,15 +26,15 @@ class Result:
         def medians(key: str) -> dict[int | None, float]:
             return {rate: statistics.median(step[key] for step in steps[rate]) for rate in steps}
 
-        last = list(steps.values())[-1][-1]
+        first = steps[None][0]
         received = max(medians("received").values())
         return cls(
             plan,
             nodes,
-            last["parameters"],
+            first["parameters"],
             received,
-            last["predicted"],
-            last["loss"],
+            first["predicted"],
+            first["loss"],
             medians("seconds"),
         )
 
@@ -57,7 +57,7 @@ def table(results: Sequence[Result]) -> str:
     for x in results:
         predicted = f"{x.predicted / 1e6:.2f}" if x.predicted else ""
         seconds = [f"{x.seconds[rate]:.2f}" for rate in rates]
-        rows.append([x.plan, f"{x.received / 1e6:.2f}", predicted, f"{x.loss:.2f}", *seconds])
+        rows.append([x.plan, f"{x.received / 1e6:.2f}", predicted, f"{x.loss:.3f}", *seconds])
     by_plan = {x.plan: x for x in results}
     if (baseline := by_plan.get(BASELINE)) and (ours := by_plan.get("ZeRO++")):
         fewer = f"{baseline.received / ours.received:.2f}"

@@ -7,6 +7,7 @@ import signal
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 import orbax.checkpoint as ocp
 
@@ -14,25 +15,39 @@ import zeropp_jax as zpp
 
 
 class Checkpoints:
-    """The last two checkpoints of a run. Every process makes the same calls."""
+    """The last two checkpoints of a run. Every process makes the same calls.
 
-    def __init__(self, folder: str) -> None:
+    Args:
+      folder: Where they are. `step` becomes the latest whole one's, or 0.
+      settings: What must be the same in a run that resumes.
+      rng: What draws the batches. Its state is saved, and is put back here.
+    """
+
+    def __init__(self, folder: str, settings: dict[str, int], rng: np.random.Generator) -> None:
+        self._settings, self._rng, self._warned = settings, rng, False
         options = ocp.CheckpointManagerOptions(
             preservation_policy=ocp.checkpoint_managers.LatestN(2),
             cleanup_tmp_directories=True,  # What a killed save has left.
         )
         self._manager = ocp.CheckpointManager(zpp.shared_folder(folder), options=options)
         self.step = self._manager.latest_step() or 0
-        self._warned = False
+        if self.step:
+            self._resume_run()
         if jax.distributed.is_initialized():
             self.preempted(self.step)  # JAX catches SIGTERM, and must know where steps count from.
         else:
             signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_warned", True))
 
-    def read_run(self) -> dict[str, Any]:
-        return self._manager.restore(
-            self.step, args=ocp.args.Composite(run=ocp.args.JsonRestore())
-        ).run
+    def _resume_run(self) -> None:
+        items = ocp.args.Composite(run=ocp.args.JsonRestore())
+        run = self._manager.restore(self.step, args=items).run
+        for name, value in self._settings.items():
+            if (saved := run["settings"][name]) != value:
+                raise ValueError(
+                    f"The checkpoint's {name} is {saved}, but this run's is {value}: resume with "
+                    "the same model and text, or name another --checkpoints folder."
+                )
+        self._rng.bit_generator.state = run["data"]
 
     def restore(self, params: optax.Params, opt_state: optax.OptState) -> tuple[Any, Any]:
         """The latest state, sharded as these abstract trees say, whichever mesh saved it."""
@@ -42,8 +57,9 @@ class Checkpoints:
         restored = self._manager.restore(self.step, args=targets)
         return restored.params, restored.opt_state
 
-    def save(self, step: int, params: optax.Params, opt_state: optax.OptState, run: Any) -> None:
+    def save(self, step: int, params: optax.Params, opt_state: optax.OptState) -> None:
         """Copies this process's shards to host memory, and writes them while training goes on."""
+        run = {"settings": self._settings, "data": self._rng.bit_generator.state}
         items = ocp.args.Composite(
             params=ocp.args.StandardSave(params),
             opt_state=ocp.args.StandardSave(opt_state),

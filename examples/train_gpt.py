@@ -69,15 +69,6 @@ def own_rows(batch: np.ndarray) -> np.ndarray:
     return np.split(batch, jax.process_count())[jax.process_index()]
 
 
-def check_resumable(saved: dict[str, Any], settings: dict[str, Any]) -> None:
-    for name, value in settings.items():
-        if saved[name] != value:
-            raise ValueError(
-                f"The checkpoint's {name} is {saved[name]}, but this run's is {value}: resume with "
-                "the same model and text, or name another --checkpoints folder."
-            )
-
-
 def find_mesh(local_size: int | None) -> jax.sharding.Mesh:
     zpp.initialize()
     make_up = not jax.distributed.is_initialized() and "JAX_NUM_CPU_DEVICES" not in os.environ
@@ -111,7 +102,12 @@ def sample(zero: zpp.Zero, model: GPT, params: optax.Params, prompt: np.ndarray)
 def train(args: argparse.Namespace) -> None:
     training, validation = corpus.split(corpus.read_text(args.text), args.context + 1)
     mesh = find_mesh(args.local_size)
-    checkpoints = None if args.checkpoints is None else Checkpoints(args.checkpoints)
+    settings = {name: getattr(args, name) for name in ("width", "layers", "context")}
+    settings["text_checksum"] = zlib.crc32(training.data)
+    rng, done, checkpoints = np.random.default_rng(args.seed), 0, None
+    if args.checkpoints is not None:
+        checkpoints = Checkpoints(args.checkpoints, settings, rng)
+        done = checkpoints.step
     rows = args.batch_size or 32 + -32 % mesh.size
     draw = functools.partial(corpus.batches, rows=rows, length=args.context + 1)
     model = GPT(
@@ -130,15 +126,9 @@ def train(args: argparse.Namespace) -> None:
     params = zero.init(model.init, jax.random.key(args.seed), np.zeros((1, args.context), np.int32))
     tx = zero.shard_optimizer(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule)))
     opt_state = tx.init(params)
-    rng, done = np.random.default_rng(args.seed), 0
-    settings = {name: getattr(args, name) for name in ("width", "layers", "context")}
-    settings["text_checksum"] = zlib.crc32(training.data)
-    if checkpoints and checkpoints.step:
-        run, done = checkpoints.read_run(), checkpoints.step
-        check_resumable(run["settings"], settings)
+    if checkpoints and done:
         params, opt_state = zero.abstract(params), zero.abstract(opt_state)  # Frees their memory.
         params, opt_state = checkpoints.restore(params, opt_state)
-        rng.bit_generator.state = run["data"]
         say(f"Resuming after step {done}, with {rows} rows a step.\n")
     say(f"{zero.report(model.loss, params, held_out[0])}\n")
 
@@ -164,8 +154,7 @@ def train(args: argparse.Namespace) -> None:
             if checkpoints:
                 preempted = checkpoints.preempted(i)
                 if preempted or i % args.save_every == 0 or i == args.steps:
-                    run = {"settings": settings, "data": rng.bit_generator.state}
-                    checkpoints.save(i, params, opt_state, run)
+                    checkpoints.save(i, params, opt_state)
                 if preempted:
                     checkpoints.close()
                     say(f"\nPreempted: saved step {i}. The same command resumes from there.")

@@ -1,10 +1,13 @@
 """Joins a job of several processes."""
 
+import atexit
 import errno
+import faulthandler
 import importlib.util
 import inspect
 import os
 import socket
+import sys
 from typing import Any
 
 import jax
@@ -58,6 +61,8 @@ def initialize(**overrides: Any) -> None:
             "install mpi4py."
         )
     jax.distributed.initialize(**settings)
+    if jax.distributed.is_initialized():
+        atexit.register(_hurry_after_a_crash)  # It runs before JAX's own handler.
 
 
 def check_launch() -> None:
@@ -78,6 +83,14 @@ def check_launch() -> None:
         )
 
 
+def _hurry_after_a_crash() -> None:
+    """JAX would wait five minutes for its peers to exit too, while they wait in a collective."""
+    if hasattr(sys, "last_value"):  # An exception was not caught.
+        sys.stdout.flush()
+        # Unlike a Python thread, this timer can start during shutdown. It exits with status 1.
+        faulthandler.dump_traceback_later(5, file=os.open(os.devnull, os.O_WRONLY), exit=True)
+
+
 def _checked(settings: Settings) -> Settings:
     """Explicit settings. A coordinator on loopback is kept off the other interfaces."""
     for name in ("coordinator_address", "coordinator_bind_address"):
@@ -86,13 +99,16 @@ def _checked(settings: Settings) -> Settings:
     for name, variable in _NEEDED.items():
         if name not in settings:
             raise ValueError(f"This job's {name} is unknown: set {variable}, or pass {name}=.")
+    rank, size = settings["process_id"], settings["num_processes"]
+    if not 0 <= rank < size:
+        raise ValueError(f"process_id={rank} is not in a job of {size} processes: count from 0.")
     address = settings["coordinator_address"]
     host, _, port = address.rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
         raise ValueError(f"coordinator_address={address!r} is not valid: use 'HOST:PORT'.")
     if _contract.is_loopback(host):
         settings = {"coordinator_bind_address": address} | settings
-    if settings["process_id"] == 0:
+    if rank == 0:
         _check_free(settings.get("coordinator_bind_address", f":{port}"))
     return settings
 
