@@ -27,6 +27,8 @@ def check(folder: Path) -> None:
         for devices in ("1", "8"):
             print(f"From {source}, on {devices} CPU devices:", flush=True)
             python("-c", snippet, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=devices)
+        (folder / "snippet.py").write_text(snippet, "utf-8")
+        python(folder / "venv/bin/zeropp", "launch", "snippet.py", JAX_PLATFORMS="cpu")
         pip("uninstall", "--yes", "zeropp-jax")
 
 

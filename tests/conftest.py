@@ -7,6 +7,8 @@ import jax
 import pytest
 
 import h100
+import namespaces
+import sshd
 
 h100.compile_only()
 jax.config.update("jax_num_cpu_devices", 8)
@@ -19,3 +21,30 @@ def h100s():
     if reason := h100.missing():
         (pytest.fail if os.environ.get("REQUIRE_CUDA_COMPILER") else pytest.skip)(reason)
     return h100.devices(2, 8)
+
+
+@pytest.fixture(scope="session")
+def namespaces_work():
+    if reason := namespaces.missing():
+        pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def ssh_folder(tmp_path_factory):
+    if reason := sshd.missing():
+        (pytest.fail if os.environ.get("REQUIRE_SSHD") else pytest.skip)(reason)
+    return tmp_path_factory.mktemp("ssh")
+
+
+@pytest.fixture(scope="session")
+def ssh_port(ssh_folder):
+    with sshd.serve(ssh_folder) as port:
+        yield port
+
+
+@pytest.fixture
+def cluster(tmp_path, ssh_folder, ssh_port):
+    """Options for the hosts alpha and beta, which one server on loopback plays."""
+    (tmp_path / "hosts").write_text("alpha slots=4\nbeta slots=4\n")
+    aliases = dict.fromkeys(["alpha", "beta"], ("127.0.0.1", ssh_port))
+    return ["--hostfile", "hosts", *sshd.client_options(ssh_folder, aliases)]

@@ -10,6 +10,7 @@ import pytest
 
 import pallas_kernels
 import zeropp_jax as zpp
+from zeropp_jax._cli.main import main
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = pallas_kernels, zpp
@@ -27,6 +28,30 @@ def test_a_pages_model_trains(page):
     variables = run_page(page)
     loss_fn, params, batch = (variables[name] for name in ("loss_fn", "params", "batch"))
     assert 0 < loss_fn(params, batch) < variables["loss"]  # The last step lowered its own loss.
+
+
+def test_the_code_for_several_hosts_runs_alone_too():
+    assert run_page("docs/hosts.md")["batch"].addressable_shards[0].data.shape == (4, 256)
+
+
+def test_the_checkpoint_page_restores_under_another_plan(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    variables = run_page("docs/checkpoints.md")
+    restored = variables["restored"].params["w"]
+    np.testing.assert_array_equal(restored, variables["params"]["w"])
+    assert restored.sharding.mesh == variables["other"].mesh
+
+
+@pytest.mark.parametrize("command", ["launch", "ssh", "hostfile", "export"])
+def test_the_command_reference_names_every_option(capsys, command):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    options = re.findall(r"--[\w-]+", capsys.readouterr().out)
+    page = (ROOT / "docs/commands.md").read_text("utf-8")
+    section = page.split(f"## `zeropp {command} ")[1].split("\n## ")[0]
+    assert {f"--{x[2:].replace('-', '_')}" for x in options} - {"--help"} <= set(
+        re.findall(r"--\w+", section)
+    )
 
 
 def test_the_references_example():

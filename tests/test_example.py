@@ -1,14 +1,20 @@
 """The GPT example, run as a user runs it, and how it reads text."""
 
+import itertools
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import orbax.checkpoint as ocp
 import pytest
+from safetensors.numpy import load_file
 
 import corpus
+from commands import on_loopback, started, wait_for
+from zeropp_jax._cli.main import main
 
 SCRIPT = Path(corpus.__file__).with_name("train_gpt.py")
 TEXT = "Grüße, world.\nA second line.\n"
@@ -32,6 +38,47 @@ def test_the_loss_falls_as_it_does_without_quantization():
         losses[recipe] = float(re.search(r"Validation loss: ([\d.]+)", done.stdout)[1])
     assert losses["default"] < 3.1  # Counting bytes without their context gives 3.2.
     assert losses["default"] == pytest.approx(losses["unquantized"], rel=0.02)
+
+
+TINY = "--width", "32", "--layers", "1", "--context", "8", "--batch-size", "4", "--save-every", "5"
+
+
+def test_a_preempted_job_saves_and_resumes_where_it_was(tmp_path):
+    def latest(folder):
+        return max(
+            (int(x.name) for x in tmp_path.glob(f"{folder}/*") if x.name.isdigit()), default=0
+        )
+
+    def preempt(nodes, after):
+        words = ["launch", "--simulate", nodes, SCRIPT, *TINY, "--checkpoints", "run"]
+        with started(tmp_path, *words, "--steps", 10**6, prefix=on_loopback()) as launcher:
+            wait_for(lambda: latest("run") > after or launcher.poll() is not None, seconds=200)
+            launcher.terminate()
+            stderr = launcher.communicate(timeout=30)[1]
+            assert launcher.returncode == 143, stderr
+        output = (tmp_path / "out").read_text()
+        assert output.count(f"Preempted: saved step {latest('run')}.") == 1
+        return latest("run"), output
+
+    first, output = preempt("2x1", 0)
+    assert "2 x 1 simulated CPU devices" in output
+    second, output = preempt("1x1", first)
+    assert f"Resuming after step {first}," in output
+
+    # Neither run skipped or repeated a batch, or an update.
+    rng = np.random.default_rng(0)
+    tokens, _ = corpus.split(corpus.read_text(None), 9)
+    list(itertools.islice(corpus.batches(tokens, 4, 9, rng), second))
+    with ocp.CheckpointManager(tmp_path / "run") as manager:
+        saved = manager.restore(second, args=ocp.args.Composite(run=ocp.args.JsonRestore())).run
+    assert saved["data"] == rng.bit_generator.state
+    counts = ["export", str(tmp_path / "run"), str(tmp_path / "state"), "--tree", "opt_state"]
+    assert main(counts) == 0
+    assert load_file(tmp_path / "state")["1/0/count"] == second
+
+    done = run(*TINY, "--width", "64", "--checkpoints", tmp_path / "run")
+    assert "error: The checkpoint's width is 32, but this run's is 64" in done.stderr
+    assert latest("run") == second
 
 
 def test_bad_input_gets_one_line(tmp_path):

@@ -1,0 +1,129 @@
+"""A small training job, for the tests to launch and to repeat in their own process."""
+
+import json
+import os
+import signal
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import zeropp_jax as zpp
+
+STEPS, ROWS, WIDTH = 6, 24, 192
+OPTIMIZER = optax.chain(
+    optax.clip_by_global_norm(1.0), optax.adamw(optax.linear_schedule(1e-2, 0, 9))
+)
+
+
+def init(key):
+    return {
+        "w": jax.random.normal(key, (WIDTH, WIDTH)) / 14,
+        "b": jnp.zeros(WIDTH),
+        "s": jnp.ones(()),
+    }
+
+
+def loss_fn(params, x):
+    weights = jnp.arange(1, ROWS + 1)[:, None] / ROWS  # So that the order of the rows matters.
+    return jnp.mean(weights * (jnp.tanh(x @ params["w"] + params["b"]) * params["s"] - x) ** 2)
+
+
+def batch(step):
+    return np.random.default_rng(step).standard_normal((ROWS, WIDTH), np.float32)
+
+
+def train(zero, checkpoints=None, before_saving=lambda step: None):
+    """The losses by step. It resumes from `checkpoints`, and saves there every other step."""
+    params = zero.init(init, jax.random.key(0))
+    tx = zero.shard_optimizer(OPTIMIZER)
+    state, done = (params, tx.init(params)), checkpoints.step if checkpoints else 0
+    if done:
+        state = checkpoints.restore(*map(zero.abstract, state))
+
+    @jax.jit(donate_argnums=(0, 1), compiler_options=zero.compiler_options)
+    def step(params, opt_state, x):
+        loss, grads = zero.value_and_grad(loss_fn)(params, x)
+        updates, opt_state = tx.update(grads, opt_state, params)
+        return optax.apply_updates(params, updates), opt_state, loss
+
+    losses = {}
+    for i in range(done + 1, STEPS + 1):
+        rows = np.split(batch(i), jax.process_count())[jax.process_index()]
+        *state, loss = step(*state, zero.shard_batch(rows))
+        losses[i] = float(loss)
+        if checkpoints and i in (2, 4):
+            before_saving(i)
+            checkpoints.save(i, *state)
+    if checkpoints:
+        checkpoints.close()
+    return losses
+
+
+def refused(f, *args):
+    try:
+        f(*args)
+    except ValueError as error:
+        return str(error)
+
+
+def placement(zero):
+    """What becomes of each kind of array that one process holds."""
+    rank = jax.process_index()
+    whole = jax.jit(lambda x: x, out_shardings=jax.NamedSharding(zero.mesh, jax.P()))
+    square = np.where(np.eye(8), np.nan, np.arange(64.0).reshape(8, 8))
+    committed = jax.device_put(square, jax.local_devices()[1])
+    params = zero.shard_params({"w": committed, "key": jax.random.key(5)})
+    keys = zero.shard_batch(jax.random.split(jax.random.key(3), 8)[4 * rank : 4 * rank + 4])
+    return {
+        "nodes": [[device.process_index for device in node] for node in zero.mesh.devices],
+        "shard": params["w"].addressable_shards[0].data.size,
+        "params": np.array_equal(whole(params["w"]), square, equal_nan=True),
+        "global batch": np.array_equal(
+            whole(zero.shard_batch(params["w"])), square, equal_nan=True
+        ),
+        "keys": np.asarray(whole(jax.random.key_data(keys))).tolist(),
+        "odd rows": refused(zero.shard_batch, np.ones(6)),
+        "other params": refused(zero.shard_params, {"a": np.ones(8), "b": np.full(8, rank)}),
+        "other keys": refused(zero.init, init, jax.random.key(rank)),
+        "other folders": refused(zpp.shared_folder, f"disk{rank}"),
+        "other buckets": refused(zpp.shared_folder, f"gs://bucket/{rank}"),
+        "no folder": refused(zpp.shared_folder, f"{os.devnull}/x" if rank else "disk0"),
+    }
+
+
+def die_before_committing(step):
+    """SIGKILL once step 4's arrays are written, as Orbax is about to give the folder its name."""
+
+    def hook(event, args):
+        if event == "os.rename" and f"{os.sep}4.orbax-checkpoint-tmp" in str(args[0]):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    if step == 4:
+        sys.addaudithook(hook)
+
+
+def main(task):
+    zpp.initialize()
+    zpp.initialize()
+    zero = zpp.Zero.plus_plus(zpp.make_mesh())
+    if task == "compare":
+        result = placement(zero) | {"ZeRO++": train(zero), "ZeRO-3": train(zpp.Zero(zero.mesh))}
+    elif task == "fail":
+        if jax.process_index() == 1:
+            open("failing", "w").close()
+            raise RuntimeError("out of data")
+        result = train(zero)
+    else:
+        from checkpoints import Checkpoints
+
+        hooks = [die_before_committing] if task == "die" else []
+        result = train(zero, Checkpoints("checkpoints", {}, np.random.default_rng()), *hooks)
+    with open(f"result{jax.process_index()}.json", "w") as file:
+        json.dump(result, file)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
