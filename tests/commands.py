@@ -92,8 +92,13 @@ def wait_for(condition, seconds=30):
     return result
 
 
+def stat(pid):
+    """A process's state, its parent's id, and more."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+
 def alive(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        return stat(pid)[0] != "Z"
     except OSError:
         return False

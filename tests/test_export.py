@@ -91,6 +91,9 @@ MOMENTS = optax.adam(1).init({"params": {"w": ONE}})
     [
         ({"params": {"w": ONE}, "batch_stats": {"m": ONE}}, [], ["params/w", "batch_stats/m"]),
         ({"params": {"w": ONE}, "opt_state": MOMENTS, "step": 3}, [], ["w"]),
+        ({"params": {"mu": ONE}, "state": optax.lion(1).init({"mu": ONE})}, [], ["mu"]),
+        ({"params": {"mu": ONE}, "batch_stats": {"m": ONE}}, [], ["params/mu", "batch_stats/m"]),
+        ({"model": {"params": {"w": ONE}, "opt_state": MOMENTS}}, [], ["w"]),
         ({"state": {"params": {"w": ONE}, "opt_state": MOMENTS}}, [], ["w"]),
         ({"ema": {"a": ONE}, "ema2": {"b": ONE}, "opt": MOMENTS}, ["--tree", "ema"], ["a"]),
         ({"a": {"w": ONE, "gap": None}, "nu": ONE}, ["--tree", "/"], ["a/w", "nu"]),
@@ -98,6 +101,14 @@ MOMENTS = optax.adam(1).init({"params": {"w": ONE}})
 )
 def test_which_tree_is_written(tmp_path, out, tree, options, names):
     assert_same(export(saved(tmp_path / "c", tree), out, *options), dict.fromkeys(names, ONE))
+
+
+def test_an_item_named_model_may_hold_its_optimizer_too(tmp_path, out):
+    items = {"model": {"params": {"w": ONE}, "opt_state": MOMENTS}, "extra": {"x": ONE}}
+    with ocp.CheckpointManager(tmp_path / "c") as manager:
+        saves = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
+        manager.save(0, args=ocp.args.Composite(**saves))
+    assert_same(export(tmp_path / "c", out), {"w": ONE})
 
 
 def test_only_floating_point_is_cast_and_ties_keep_both_names(tmp_path, out):
@@ -115,7 +126,11 @@ def test_bad_input_gets_one_line_and_no_file(tmp_path, capfd, run, out):
         (run / "11.orbax-checkpoint-tmp/params", [], "never finished"),
         (run, ["--tree", "param"], "no arrays in 'param': it has opt_state, params"),
         (run, ["--dtype", "int8"], "invalid choice"),
-        (saved(tmp_path / "pair", ({"w": ONE}, MOMENTS)), [], "--tree, from 0, 1"),
+        (
+            saved(tmp_path / "pair", ({"w": ONE}, optax.sgd(1, 0.9).init({"w": ONE}))),
+            [],
+            "--tree, from 0, 1",
+        ),
         (saved(tmp_path / "complex", {"z": ONE * 1j}), [], "cannot hold the complex64 array z"),
     ]:
         assert message in refusal(capfd, "export", checkpoint, out, *options)

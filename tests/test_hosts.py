@@ -131,6 +131,7 @@ def test_filters(capfd, options, want):
         ("-H hosts --num_gpus 5", "--num_gpus 5 is out of range: a has 4 slots"),
         ("-H hosts --num_gpus 0", "'0' is not a whole number of 1 or more"),
         ("-H hosts --master_port 70000", "from 1 to 65535"),
+        ("-H hosts --master_addr a:1234", "a port goes in --master_port"),
         ("-H hosts --no_ssh", "go together"),
         ("-H hosts --node_rank 0", "go together"),
         ("-H hosts --no_ssh --node_rank 3", "the last rank is 2"),
@@ -203,6 +204,9 @@ def test_the_environment_and_env_files(tmp_path, capfd, monkeypatch):
     (tmp_path / "home/.deepspeed_env").write_text("A=home\nB=home\n\nC=home\nXLA_A=home\n")
     (tmp_path / ".deepspeed_env").write_text("\ufeff# Here.\r\nB=here\r\nC=here\r\n")
     (tmp_path / "more").write_text("export C='a # b' # c\nD=--x=1 $y#z  # d\nE=\nF=\"it's\"")
+    (tmp_path / "odd").write_text('G= # g\nH="x" "y"\nI = 1')
+    odd = dry_run(capfd, "--env-file", "odd")["localhost"][1]
+    assert [odd[name] for name in "GHI"] == ["", '"x" "y"', "1"]
     variables = dry_run(capfd, "-H", "hosts", "--env-file", "more")["b"][1]
     want = dict(JAX_A="shell", NCCL_A="shell", PYTHONA="shell", XLA_A="home", A="home", B="here")
     assert variables.items() >= (want | dict(C="a # b", D="--x=1 $y#z", E="", F="it's")).items()

@@ -12,7 +12,7 @@ import pytest
 
 import namespaces
 import sshd
-from commands import ZEROPP, alive, environment, started, wait_for, zeropp
+from commands import ZEROPP, alive, environment, free_port, started, stat, wait_for, zeropp
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
@@ -46,6 +46,8 @@ rank = os.environ["RANK"]
 if "stubborn" in sys.argv:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+if "polite" in sys.argv:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 pids = [os.getpid(), os.getppid(), subprocess.Popen(["sleep", "100"]).pid]
 if "tame" not in sys.argv:
     daemon = "sleep 100 >/dev/null 2>&1 & echo $!"
@@ -65,11 +67,12 @@ def printed(done):
 
 
 @contextlib.contextmanager
-def sleepers(folder, options, *args, ranks=2, **more):
+def sleepers(folder, options, *args, **more):
     """Yields the launcher and each rank's process ids. Afterwards all of those must be gone."""
     (folder / "sleeper.py").write_text(SLEEPER)
+    options = ["--master_port", free_port(), *options]
     with started(folder, "launch", *options, "sleeper.py", *args, **more) as launcher:
-        files = [folder / f"pids{rank}" for rank in range(ranks)]
+        files = [folder / f"pids{rank}" for rank in (0, 1)]
         wait_for(lambda: all(file.exists() for file in files))
         pids = [list(map(int, file.read_text().split())) for file in files]
         try:
@@ -98,7 +101,7 @@ def test_arguments_and_variables_reach_every_host_unchanged(tmp_path, cluster):
     (tmp_path / "hosts").rename(folder / "hosts")
     (folder / ".deepspeed_env").write_text("TOKEN=$a;b\n")
     odd = " ".join(AWKWARD)
-    options = [*cluster, "--include", "alpha:0,1@beta:1,3"]
+    options = [*cluster, "--include", "alpha:0,1@beta:1,3", "--master_port", free_port()]
     done = zeropp(folder, "launch", *options, "my code/echo.py", *AWKWARD, JAX_ODD=odd)
     assert done.returncode == 0, done.stderr
     assert sorted(done.stderr.splitlines()) == ["[alpha] a warning", "[beta] a warning"]
@@ -151,7 +154,16 @@ def test_a_failure_ends_the_job_with_its_status(tmp_path, cluster, code, status,
 def test_processes_that_will_not_end_are_killed(tmp_path, cluster):
     with sleepers(tmp_path, cluster, "stubborn") as (launcher, _):
         do(tmp_path, "import atexit; atexit.register(time.sleep, 100); sys.exit(3)")
-        assert ending(launcher) == (3, "beta failed first: exit status 3")
+        *_, killed, last = launcher.communicate(timeout=30)[1].splitlines()
+    assert killed.endswith("] zeropp: the script did not end in time, and is killed")
+    assert (launcher.returncode, last) == (3, "zeropp launch: beta failed first: exit status 3")
+
+
+def test_a_death_is_blamed_before_an_exception_that_is_heard_of_first(tmp_path):
+    with sleepers(tmp_path, ["--simulate", "2x1"]) as (launcher, pids):
+        later = f"atexit.register(os.kill, {pids[0][0]}, 9); atexit.register(time.sleep, 0.1)"
+        do(tmp_path, f"import atexit; {later}; 1 / 0")
+        assert ending(launcher) == (137, "node0 failed first: exit status 137 (killed by SIGKILL)")
 
 
 def test_a_killed_supervisor_takes_its_script_along(tmp_path, cluster):
@@ -176,12 +188,14 @@ def test_the_job_ends_with_the_launcher(tmp_path, request, remote, number):
 
 def test_sigterm_leaves_time_to_save_and_ctrl_c_cuts_it_short(tmp_path, cluster):
     with sleepers(tmp_path, [*cluster, "--grace", "100"], "stubborn") as (launcher, pids):
-        handler = "lambda *_: (time.sleep(1), open('saved', 'w').close())"
-        do(tmp_path, f"signal.signal(signal.SIGTERM, {handler}); os.remove('do')")
+        # It exits at once, and goes on saving for longer than a failed script would get.
+        saving = "threading.Timer(6, open, ('saved', 'w')).start()"
+        handler = f"lambda *_: ({saving}, sys.exit(143))"
+        do(tmp_path, f"import threading; signal.signal(signal.SIGTERM, {handler}); os.remove('do')")
         wait_for(lambda: not (tmp_path / "do").exists())
         launcher.terminate()
         wait_for((tmp_path / "saved").exists)
-        assert all(alive(pid) for rank in pids for pid in rank)
+        assert all(map(alive, pids[0]))
         launcher.send_signal(signal.SIGINT)
         assert ending(launcher) == (143, "stopped by SIGTERM")
 
@@ -207,6 +221,29 @@ def test_a_closed_pipe_ends_the_job(tmp_path):
         assert launcher.wait(30) == 141
 
 
+def test_a_full_disk_is_named(tmp_path):
+    (tmp_path / "talk.py").write_text("import time; print('y'); time.sleep(100)")
+    (tmp_path / "out").symlink_to("/dev/full")
+    with started(tmp_path, "launch", "talk.py") as launcher:
+        status, message = ending(launcher)
+    assert (status, message.endswith("No space left on device")) == (1, True)
+
+
+@pytest.mark.parametrize("target", ["pack/__main__.py", "--module pack"])
+def test_the_script_is_main_to_the_end(tmp_path, target):
+    """The same as under `python`, even beside a file that shadows a module of the launcher's."""
+    (tmp_path / "pack").mkdir()
+    (tmp_path / "pack/__init__.py").touch()
+    (tmp_path / "ctypes.py").write_text("raise SystemExit(5)")
+    (tmp_path / "pack/__main__.py").write_text(
+        "import atexit, pickle, sys\nclass A: pass\n"
+        "atexit.register(lambda *a: print(pickle.dumps(A()), *a), sys.argv, __file__, __package__)"
+    )
+    command = [sys.executable, *target.replace("--module", "-m").split()]
+    want = subprocess.check_output(command, cwd=tmp_path, env=environment(tmp_path), text=True)
+    assert zeropp(tmp_path, "launch", *target.split()).stdout == f"[localhost] {want}"
+
+
 def test_a_traceback_starts_in_the_script(tmp_path):
     (tmp_path / "bad.py").write_text("def f():\n    raise KeyError('k')\nf()\n")
     done = zeropp(tmp_path, "launch", "bad.py")
@@ -222,10 +259,32 @@ def test_a_host_that_never_answers(tmp_path, cluster, ssh_folder, ssh_port):
     with sshd.silent_port() as port:
         aliases = {"alpha": ("127.0.0.1", ssh_port), "beta": ("127.0.0.1", port)}
         options = [*cluster, *sshd.client_options(ssh_folder, aliases), "--timeout", "5"]
-        with sleepers(tmp_path, options, ranks=1) as (launcher, _):
-            status, message = ending(launcher)
-    assert status == 255
-    assert re.fullmatch(r"beta failed first: exit status 255 \(.*timed out.*\)", message)
+        (tmp_path / "touch.py").write_text("open('started', 'w')")
+        done = zeropp(tmp_path, "launch", *options, "--master_port", free_port(), "touch.py")
+    assert done.returncode == 255
+    assert re.search(r"beta failed first: exit status 255 \(.*timed out.*\)\n$", done.stderr)
+    assert not (tmp_path / "started").exists()
+
+
+def test_a_second_job_on_the_same_port_starts_nowhere(tmp_path, cluster):
+    options = [*cluster, "--master_port", free_port()]
+    (tmp_path / "touch.py").write_text("open('started', 'w')")
+    with sleepers(tmp_path, options) as (launcher, _):
+        done = zeropp(tmp_path, "launch", *options, "touch.py")
+        assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+        assert re.search("alpha failed first: .* is in use", done.stderr)
+        assert not (tmp_path / "started").exists()
+        assert launcher.poll() is None
+        launcher.kill()
+
+
+def test_a_job_that_ended_while_the_launcher_was_suspended_is_no_success(tmp_path, cluster):
+    with sleepers(tmp_path, [*cluster, "--timeout", "3"], "polite") as (launcher, pids):
+        launcher.send_signal(signal.SIGSTOP)
+        wait_for(lambda: not any(alive(pid) for rank in pids for pid in rank))
+        launcher.send_signal(signal.SIGCONT)
+        status, message = ending(launcher)
+    assert (status, "heard nothing from the launcher" in message) == (255, True)
 
 
 @pytest.mark.usefixtures("namespaces_work")
@@ -241,7 +300,9 @@ def test_a_host_that_is_cut_off_ends_its_own_processes(tmp_path, ssh_folder):
             )
         }
         options = ["-H", "hosts", *sshd.client_options(ssh_folder, aliases), "--timeout", "3"]
-        with sleepers(tmp_path, options, prefix=network.on(0)) as (launcher, _):
+        with sleepers(tmp_path, options, prefix=network.on(0)) as (launcher, pids):
+            # Beta's sshd will never hear that this connection is over.
+            servers.callback(os.kill, int(stat(pids[1][1])[1]), signal.SIGKILL)
             network.unplug(1)
             status, message = ending(launcher)
     assert status == 255
@@ -280,7 +341,7 @@ def test_ssh_port_and_a_host_that_refuses(tmp_path, cluster, ssh_folder, ssh_por
 
 
 def test_ctrl_c_ends_sshs_commands(tmp_path, cluster):
-    with started(tmp_path, "ssh", *cluster, "sleep 100 & echo $!; wait") as process:
+    with started(tmp_path, "ssh", *cluster, "trap '' TERM; sleep 100 & echo $!; wait") as process:
         wait_for(lambda: (tmp_path / "out").read_text().count("\n") == 2)
         pids = re.findall(r"\d+", (tmp_path / "out").read_text())
         assert all(map(alive, pids))

@@ -1,12 +1,10 @@
 """Joins a job of several processes."""
 
 import atexit
-import errno
 import faulthandler
 import importlib.util
 import inspect
 import os
-import socket
 import sys
 from typing import Any
 
@@ -109,20 +107,6 @@ def _checked(settings: Settings) -> Settings:
     if _contract.is_loopback(host):
         settings = {"coordinator_bind_address": address} | settings
     if rank == 0:
-        _check_free(settings.get("coordinator_bind_address", f":{port}"))
+        own, _, port = settings.get("coordinator_bind_address", f":{port}").rpartition(":")
+        _contract.check_free(own, int(port))
     return settings
-
-
-def _check_free(address: str) -> None:
-    """Two coordinators can listen on one port, and would split the callers between them."""
-    host, _, port = address.rpartition(":")
-    try:
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((host.strip("[]"), int(port)))
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise ValueError(
-                f"The coordinator's port {port} is in use, perhaps by another job: choose another "
-                "with --master_port or MASTER_PORT."
-            ) from None

@@ -1,6 +1,8 @@
 """What `zeropp launch` and `initialize` agree on, beside `MASTER_ADDR`, `RANK` and the like."""
 
+import errno
 import ipaddress
+import socket
 
 DEFAULT_PORT = 29500
 # Set in every process that `zeropp launch` starts: its slots, such as "0,1", or "" for all.
@@ -21,3 +23,21 @@ def listed_gpus(visible_devices: str) -> list[str]:
     return [
         entry for entry in visible_devices.replace(" ", "").split(",") if entry not in ("", "-1")
     ]
+
+
+def check_free(host: str, port: int) -> None:
+    """Two coordinators can listen on one port, and would split the callers between them."""
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        claim(probe, host.strip("[]"), port)
+
+
+def claim(endpoint: socket.socket, host: str, port: int) -> None:
+    try:
+        endpoint.bind((host, port))
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:  # JAX reports any other fault.
+            raise ValueError(
+                f"The coordinator's port {port} is in use, perhaps by another job: choose another "
+                "with --master_port or MASTER_PORT."
+            ) from None

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import os
+import re
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -14,7 +15,11 @@ from etils import epath
 from zeropp_jax._tree import path_name
 
 _WEIGHTS = ("params", "model")
-_OPTIMIZER = {"opt", "opt_state", "optim", "optimizer", "optimizer_state", "nu"}
+# What trainers call optimizer state, or a field of one of Optax's states at its place in a chain.
+_OPTIMIZER = re.compile(
+    r"(^|/)(opt|optim|optimizer|(opt|optimizer|inner)_states?|nu"
+    r"|\d+/(count|mu|trace|sum_of_squares|v_row|e_g))(/|$)"
+)
 # Each read pays for the whole tree's metadata, so small tensors are read together.
 _READ_BYTES = 2**24
 
@@ -58,17 +63,19 @@ class Checkpoint:
 
     def weights(self) -> str:
         """The path of the tree that holds the weights, where "" is the whole checkpoint."""
-        for name in _WEIGHTS:
-            if len(self._trees) > 1 and self.folder / name in self._trees:
-                return name
-        paths = [x.path.split("/") for x in self.arrays]
-        if not any(_OPTIMIZER & set(path) for path in paths):
-            return ""
-        for depth in range(1, 3):
-            outside = (path[:depth] for path in paths if not _OPTIMIZER & set(path[:depth]))
-            found = {"/".join(path) for path in outside if path[-1] in _WEIGHTS}
+        items = (name for name in _WEIGHTS if self.folder / name in self._trees)
+        root = next(items, "") if len(self._trees) > 1 else ""
+        paths = list(self.under(root))
+        if not any(map(_OPTIMIZER.search, paths)):
+            return root
+        for depth in (1, 2):
+            trees = {"/".join(path.split("/")[:depth]) for path in paths}
+            trees -= {
+                x for x in trees if any(_within(p, x) and _OPTIMIZER.search(p) for p in paths)
+            }
+            found = [tree for tree in trees if tree.rpartition("/")[2] in _WEIGHTS]
             if len(found) == 1:
-                return found.pop()
+                return _join(root, found[0])
         raise ValueError(
             f"{self.folder} has optimizer state, and no one tree named params beside it: choose "
             f"the weights with --tree, from {self.outline()}, or all of it with --tree /"

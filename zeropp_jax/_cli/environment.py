@@ -7,8 +7,8 @@ from pathlib import Path
 from zeropp_jax._cli.files import read_lines
 
 _FORWARDED = re.compile(r"(JAX_|XLA_|NCCL_|PYTHON)\w*", re.ASCII)
-_ASSIGNMENT = re.compile(r"(?:export\s+)?([A-Za-z_]\w*)\s*=\s*(.*)", re.ASCII)
-_QUOTED = re.compile(r"""(["'])(.*?)\1(?:\s+#.*)?""")
+_ASSIGNMENT = re.compile(r"(?:export\s+)?([A-Za-z_]\w*)\s*=(.*)", re.ASCII)
+_QUOTED = re.compile(r"""\s*(["'])((?:(?!\1).)*)\1(?:\s+#.*)?""")
 _DEFAULT_FILE = ".deepspeed_env"
 
 
@@ -34,5 +34,5 @@ def read_env_file(path: Path) -> dict[str, str]:
             raise ValueError(f"{path}, line {number}: it is not of the form NAME=value")
         name, value = assignment.groups()
         quoted = _QUOTED.fullmatch(value)
-        variables[name] = quoted[2] if quoted else re.split(r"\s+#", value)[0]
+        variables[name] = quoted[2] if quoted else re.split(r"\s+#", value)[0].strip()
     return variables

@@ -15,9 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, Self
 
 from zeropp_jax._cli import output
-from zeropp_jax._cli.protocol import Failure, Order
-
-_SSH_FAILED = 255
+from zeropp_jax._cli.protocol import DISCONNECTED, MARK, READY, Failure, Order
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,10 +32,11 @@ class Task:
 
 
 class Member:
-    """A running task. It puts itself on `events` when it fails and when it ends."""
+    """A running task. It puts itself on `events` when it is ready, fails or ends."""
 
-    def __init__(self, task: Task, events: "Events") -> None:
+    def __init__(self, task: Task, events: "queue.SimpleQueue[Event]") -> None:
         self.label = task.label
+        self.ready = False
         self._events = events
         self._reported: Failure | None = None
         self._last_words = b""
@@ -62,9 +61,9 @@ class Member:
         """What the supervisor reported, or else what the exit status and the last line say."""
         if self._reported or not (returncode := self._process.returncode):
             return self._reported
-        if returncode == _SSH_FAILED:
+        if returncode == DISCONNECTED:
             words = self._last_words.decode(errors="replace")[:400]
-            return Failure(returncode, words or "the connection failed")
+            return Failure(returncode, words or "perhaps from ssh itself")
         return Failure.of(returncode)
 
     def send(self, order: Order) -> None:
@@ -102,19 +101,35 @@ class Member:
                     lines = [self._hear(line) for line in lines]
                 try:
                     output.write_lines(self.label, lines, target)
-                except OSError:
-                    self._events.put(signal.SIGPIPE)
+                except OSError as error:
+                    self._events.put(error)
 
     def _hear(self, line: bytes) -> bytes:
-        line, failure = Failure.split(line)
-        self._last_words = line.strip() or self._last_words
-        if failure:
-            self._reported = failure
-            self._events.put(self)
-        return line
+        text, marked, message = line.partition(MARK)
+        self._last_words = text.strip() or self._last_words
+        if not marked:
+            return line
+        try:
+            if message.strip() == READY:
+                self.ready = True
+            else:
+                self._reported = Failure.decode(message)
+        except (ValueError, TypeError):
+            return line
+        self._events.put(self)
+        return text
 
 
-Events = queue.SimpleQueue[Member | signal.Signals]
+# A member with news, a signal that this process got, or why output could not be passed on.
+Event = Member | signal.Signals | OSError
+
+
+def describe(event: signal.Signals | OSError) -> tuple[int, str]:
+    """The exit status and the message of a command that this has stopped."""
+    if not isinstance(event, OSError):
+        return 128 + event, f"stopped by {event.name}"
+    status = 128 + signal.SIGPIPE if isinstance(event, BrokenPipeError) else 1
+    return status, f"stopped, since its output cannot be written: {event.strerror}"
 
 
 class Fleet:
@@ -122,7 +137,7 @@ class Fleet:
 
     def __init__(self, tasks: Sequence[Task]) -> None:
         self.members: list[Member] = []
-        self._events: Events = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         with contextlib.ExitStack() as stack:
             stack.callback(self._close)
             for number in (signal.SIGINT, signal.SIGTERM):
@@ -139,11 +154,12 @@ class Fleet:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def events(self, seconds: float = math.inf) -> Iterator[Member | signal.Signals]:
-        """Each member that fails or ends, and each signal, until all have ended or time is up.
+    def send(self, order: Order) -> None:
+        for member in self.members:
+            member.send(order)
 
-        SIGPIPE means that output could not be passed on.
-        """
+    def events(self, seconds: float = math.inf) -> Iterator[Event]:
+        """What happens until all members have ended, or time is up."""
         deadline = time.monotonic() + seconds
         while self._running and (left := deadline - time.monotonic()) > 0:
             with contextlib.suppress(queue.Empty):

@@ -4,37 +4,69 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from zeropp_jax._cli.fleet import Fleet, Member, Task
-from zeropp_jax._cli.protocol import INTERRUPT, KILL, STOP, Order
+from zeropp_jax._cli.fleet import Event, Fleet, Member, Task, describe
+from zeropp_jax._cli.protocol import INTERRUPT, KILL, START, STOP, Order
 
 # What a host gets, beyond an order's own time, to say that it has ended.
 _SLACK_SECONDS = 2
+# Failures that are reported this soon after the first may have come before it.
+_SETTLE_SECONDS = 1
 
 
 def run(tasks: Sequence[Task], grace: int) -> int:
     """The job's exit status. `grace` is the seconds that it has to end after SIGTERM."""
     with Fleet(tasks) as fleet:
-        cause = next((x for x in fleet.events() if not isinstance(x, Member) or x.failure), None)
+        cause = _first_trouble(fleet)
+        if cause is None:
+            return 0
         if isinstance(cause, Member):
-            _stop(fleet, STOP)
-        elif cause is not None:
-            orders = {signal.SIGINT: INTERRUPT, signal.SIGTERM: Order(signal.SIGTERM, grace)}
-            _stop(fleet, orders.get(cause, STOP))
-    if cause is None:
-        return 0
+            cause = _culprit(fleet, cause)
+        orders: dict[Event, Order] = {
+            signal.SIGINT: INTERRUPT,
+            signal.SIGTERM: Order(signal.SIGTERM, grace),
+        }
+        _stop(fleet, orders.get(cause, STOP))
     if isinstance(cause, Member):
         assert cause.failure is not None
         status, message = cause.failure.status, f"{cause.label} failed first: {cause.failure}"
     else:
-        status, message = 128 + cause, f"stopped by {cause.name}"
+        status, message = describe(cause)
     print(f"zeropp launch: {message}", file=sys.stderr)
     return status
 
 
+def _first_trouble(fleet: Fleet) -> Event | None:
+    waiting = set(fleet.members)
+    for event in fleet.events():
+        if not isinstance(event, Member) or event.failure:
+            return event
+        if event in waiting and not event.ready:  # Say, a login that runs a command of its own.
+            raise ValueError(f"the shell on {event.label} ended without running what it was sent")
+        if waiting == {event}:
+            fleet.send(START)
+        waiting.discard(event)
+    return None
+
+
+def _culprit(fleet: Fleet, first: Member) -> Member:
+    """A process that dies makes its peers raise or abort, and their word may arrive sooner."""
+    failed = [first]
+    for event in fleet.events(_SETTLE_SECONDS):
+        if isinstance(event, Member) and event.failure:
+            failed.append(event)
+
+    def innocence(member: Member) -> int:
+        assert member.failure is not None
+        if member.failure.raised:
+            return 2
+        return member.failure.status in (1, 128 + signal.SIGABRT)  # As JAX ends a survivor.
+
+    return min(failed, key=innocence)
+
+
 def _stop(fleet: Fleet, order: Order) -> None:
     """Gives the order, and waits for it to be carried out. Ctrl-C then kills at once."""
-    for member in fleet.members:
-        member.send(order)
+    fleet.send(order)
     for event in fleet.events(order.seconds + _SLACK_SECONDS):
         if event == signal.SIGINT and order != KILL:
             return _stop(fleet, KILL)

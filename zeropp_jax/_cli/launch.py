@@ -31,7 +31,12 @@ def configure(parser: Parser) -> None:
         metavar="N",
         help="use the first N slots of each host",
     )
-    add("--master_addr", metavar="ADDRESS", help="at which the others reach the first host")
+    add(
+        "--master_addr",
+        type=_address,
+        metavar="ADDRESS",
+        help="at which the others reach the first host",
+    )
     add("--master_port", type=port, metavar="PORT", help=f"default: {_contract.DEFAULT_PORT}")
     add("--module", action="store_true", help="run a module, as python -m does")
     add("--no_ssh", action="store_true", help="start only this host's process; needs --node_rank")
@@ -177,7 +182,7 @@ def _task(args: argparse.Namespace, host: Host, own: dict[str, str], remote: boo
     variables = environment.forwarded() | args.variables | own
     # Without a network in between, a launcher that has gone cannot go unnoticed.
     silence = str(args.timeout) if remote else "inf"
-    supervisor = [sys.executable, "-m", "zeropp_jax._cli.supervisor", silence]
+    supervisor = [sys.executable, "-P", "-m", "zeropp_jax._cli.supervisor", silence]
     commands = [
         ["cd", _working_folder()],
         ["export", *(f"{name}={value}" for name, value in variables.items())],
@@ -191,6 +196,14 @@ def _working_folder() -> str:
     """As the shell names it: where a symbolic link leads may differ from host to host."""
     named = os.environ.get("PWD", "")
     return named if os.path.isabs(named) and os.path.realpath(named) == os.getcwd() else os.getcwd()
+
+
+def _address(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]*|\[?[\w.]*:[\w.]*:[\w.:%]*\]?", text):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is no host name or address: a port goes in --master_port"
+        )
+    return text
 
 
 def _mesh_shape(text: str) -> tuple[int, int]:

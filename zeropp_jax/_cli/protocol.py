@@ -1,18 +1,24 @@
-"""What passes between the launcher and a host's supervisor, on the latter's standard streams."""
+"""What passes between the launcher and a host's supervisor, on the latter's standard streams.
 
+A supervisor says that it is ready, and starts the script when it is told to. The launcher sends two
+lines a second, as a sign of life: empty at first, and then its latest order.
+"""
+
+import json
 import signal
 from typing import NamedTuple, Self
 
 # How long a process has to end once the job has failed.
 GRACE_SECONDS = 5
-_MARK = b"\x1ezeropp-failure "
+# What ssh exits with when its connection fails.
+DISCONNECTED = 255
+# On standard error, this sets a supervisor's message off from the script's output.
+MARK = b"\x1ezeropp "
+READY = b"ready"
 
 
 class Order(NamedTuple):
-    """Send the script a signal, and kill all that is left after some seconds.
-
-    The launcher sends two lines a second, as a sign of life: empty, or its latest order.
-    """
+    """Send the script a signal, and kill all that is left after some seconds."""
 
     signal: int
     seconds: int
@@ -25,16 +31,24 @@ class Order(NamedTuple):
         return cls(*map(int, line.split()))
 
 
+START = Order(0, 0)
 STOP = Order(signal.SIGTERM, GRACE_SECONDS)
 INTERRUPT = Order(signal.SIGINT, GRACE_SECONDS)
 KILL = Order(signal.SIGKILL, 0)
 
 
 class Failure(NamedTuple):
-    """An exit status and its cause. It goes ahead on standard error, since exiting can be slow."""
+    """Why a host failed. It goes ahead as a message, since exiting can be slow.
+
+    Attributes:
+      status: The exit status.
+      cause: What more is known, in a few words.
+      raised: Whether the script raised or called `sys.exit`, so that its process is still there.
+    """
 
     status: int
     cause: str
+    raised: bool = False
 
     @classmethod
     def of(cls, returncode: int) -> Self:
@@ -47,14 +61,9 @@ class Failure(NamedTuple):
         return f"exit status {self.status}" + f" ({self.cause})" * bool(self.cause)
 
     def encode(self) -> bytes:
-        cause = " ".join(self.cause.split()).encode(errors="replace")[:400]  # One atomic write.
-        return b"%s%d %s\n" % (_MARK, self.status, cause)
+        """Short enough for one atomic write to a pipe."""
+        return json.dumps(self._replace(cause=" ".join(self.cause.split())[:300])).encode()
 
     @classmethod
-    def split(cls, line: bytes) -> tuple[bytes, Self | None]:
-        """The output in a line, and the failure that follows it, if there is one."""
-        output, _, report = line.partition(_MARK)
-        status, _, cause = report.strip().partition(b" ")
-        if not status.isdigit():
-            return line, None
-        return output, cls(int(status), cause.decode(errors="replace"))
+    def decode(cls, message: bytes) -> Self:
+        return cls(*json.loads(message))

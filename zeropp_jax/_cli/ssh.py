@@ -6,14 +6,22 @@ import sys
 
 from zeropp_jax._cli import hosts, transport
 from zeropp_jax._cli.arguments import Parser, rest
-from zeropp_jax._cli.fleet import Fleet, Member, Task
+from zeropp_jax._cli.fleet import Fleet, Member, Task, describe
+from zeropp_jax._cli.protocol import GRACE_SECONDS
 
-# It needs nothing but sh on the host. When the connection closes early, the watcher ends the
-# session's process group, which sshd made for this command alone.
-_SCRIPT = (
-    "{{ exec 3<&0 </dev/null; (while read -r _; do :; done; kill 0) <&3 >/dev/null 2>&1 & "
-    '"${{SHELL:-sh}}" -c {command} 3<&-; status=$?; kill $!; exit $status; }}'
+# It needs nothing but sh on the host. If the connection closes early, the watcher ends the session
+# that sshd made for this command alone, which has this shell's id.
+_WATCHER = (
+    "while read -r _; do :; done; trap '' TERM; "
+    f"for s in TERM KILL; do pkill -$s -s $$; kill -s $s -- -$$; sleep {GRACE_SECONDS}; done"
 )
+
+
+def _script(command: str) -> str:
+    return (
+        f"{{ exec 3<&0 </dev/null; ({_WATCHER}) <&3 >/dev/null 2>&1 & "
+        f'"${{SHELL:-sh}}" -c {shlex.quote(command)} 3<&-; status=$?; kill $!; exit $status; }}'
+    )
 
 
 def configure(parser: Parser) -> None:
@@ -31,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     words = rest(args.command, "command")
     if (listed := hosts.listed(args)) is None:
         raise ValueError(f"there is no {hosts.DEFAULT_HOSTFILE}: name a --hostfile")
-    script = _SCRIPT.format(command=shlex.quote(words[0] if len(words) == 1 else shlex.join(words)))
+    script = _script(words[0] if len(words) == 1 else shlex.join(words))
     chosen = hosts.choose(listed, args)
     tasks = [Task(host.name, transport.shell_on(host, args), script) for host in chosen]
     if args.dry_run:
@@ -41,7 +49,9 @@ def run(args: argparse.Namespace) -> int:
     with Fleet(tasks) as fleet:
         for event in fleet.events():
             if not isinstance(event, Member):
-                return 128 + event
+                status, message = describe(event)
+                print(f"zeropp ssh: {message}", file=sys.stderr)
+                return status
     for member in fleet.members:
         print(f"zeropp ssh: {member.label}: {member.failure or 'exit status 0'}", file=sys.stderr)
     return next((member.failure.status for member in fleet.members if member.failure), 0)
