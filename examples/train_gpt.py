@@ -173,4 +173,7 @@ if __name__ == "__main__":
     try:
         train(parse_arguments())
     except (OSError, ValueError) as error:
+        if jax.distributed.is_initialized():  # sys.exit would wait for the other processes.
+            sys.tracebacklimit = 0
+            raise
         sys.exit(f"error: {error}")

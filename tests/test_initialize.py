@@ -81,6 +81,8 @@ def test_a_process_that_is_alone_opens_no_socket(joined, monkeypatch, variables)
         (f"{SLURM}4 MASTER_ADDR=head MASTER_PORT=7 WORLD_SIZE=32", EXPLICIT | ALL),
         (f"{MPI} OMPI_MCA_orte_hnp_uri=x", FOURTH | SECOND | {"cluster_detection_method": "ompi"}),
         (f"{MPI} OMPI_COMM_WORLD_LOCAL_SIZE=1 MASTER_ADDR=head MASTER_PORT=7", EXPLICIT | ALL),
+        ("PMI_SIZE=4 PMI_RANK=3 MASTER_ADDR=head MASTER_PORT=7", EXPLICIT | ALL),
+        (f"{SLURM}4 PMI_SIZE=4 PMI_RANK=3", BY_SLURM | ALL),
         (TPU, {"cluster_detection_method": "gcetpu"}),
         (f"{TPU} TPU_WORKER_HOSTNAMES=a,b", {"cluster_detection_method": "gketpu"}),
         (
@@ -104,6 +106,8 @@ def test_overrides_win(joined):
     [
         ("RANK=1 WORLD_SIZE=2", {}, "set MASTER_ADDR"),
         ("MASTER_ADDR=head WORLD_SIZE=2", {}, "set RANK"),
+        ("WORLD_SIZE=2 NODE_RANK=1", {}, "set MASTER_ADDR"),
+        ("JAX_COORDINATOR_ADDRESS=head:7", {}, "set WORLD_SIZE"),
         (f"{RANKS} RANK=one", {}, "RANK is 'one'"),
         (f"{RANKS} RANK=4", {}, "process_id=4 .* 4 processes"),
         (f"{RANKS} MASTER_PORT=70000", {}, "'head:70000' is not valid"),
@@ -133,7 +137,7 @@ def test_a_launched_script_cannot_train_alone_or_on_fewer_gpus(monkeypatch):
     assert zpp.make_mesh().size == 8  # Other launchers also start independent processes.
     monkeypatch.setenv("ZEROPP_SLOTS", ",".join(map(str, range(16))))
     with pytest.raises(ValueError, match=r"call zeropp_jax\.initialize"):
-        zpp.make_mesh()
+        zpp.make_mesh(devices=jax.devices())
     monkeypatch.setenv("WORLD_SIZE", "1")
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     with pytest.raises(ValueError, match="16 slots, but JAX finds 8"):

@@ -61,7 +61,9 @@ def test_two_hosts_give_the_losses_of_one_process(tmp_path, cluster, unbroken):
         assert result["keys"] == keys
         assert "6 rows, which 4 devices" in result["odd rows"]
         assert "in 1 of its leaves, such as b" in result["other params"]
-        assert "different PRNG keys" in result["other keys"]
+        assert "different models" in result["other keys"]
+        assert "different models" in result["other seeds"]
+        assert result["other examples"] is None
         assert re.search("do not share .*disk.: process 1 cannot see", result["other folders"])
         assert "process 1 named another folder" in result["other buckets"]
         assert "no folder that process 1 can write to" in result["no folder"]
@@ -77,7 +79,13 @@ def test_an_exception_ends_the_peer_that_waits_in_a_collective(tmp_path):
     assert stderr.endswith("node1 failed first: exit status 1 (RuntimeError: out of data)\n")
 
 
-def test_that_also_holds_where_no_launcher_sees_both(tmp_path):
+def test_a_killed_worker_is_named_and_not_the_peer_that_it_takes_along(tmp_path):
+    done = launch(tmp_path, ["--simulate", "2x1"], "vanish")
+    assert done.returncode == 137
+    assert done.stderr.endswith("node1 failed first: exit status 137 (killed by SIGKILL)\n")
+
+
+def test_an_exception_ends_the_job_where_no_launcher_sees_both_ranks(tmp_path):
     """Rank 0 runs under `--no_ssh`. Rank 1, which raises, runs as under any other launcher."""
     port = str(free_port())
     options = ["--no_ssh", "--num_nodes", 2, "--master_addr", "127.0.0.1", "--master_port", port]

@@ -88,6 +88,10 @@ def placement(zero):
         "odd rows": refused(zero.shard_batch, np.ones(6)),
         "other params": refused(zero.shard_params, {"a": np.ones(8), "b": np.full(8, rank)}),
         "other keys": refused(zero.init, init, jax.random.key(rank)),
+        "other seeds": refused(
+            zero.init, lambda s: jax.random.normal(jax.random.key(s), (4,)), rank
+        ),
+        "other examples": refused(zero.init, jnp.zeros_like, np.full(4, rank)),
         "other folders": refused(zpp.shared_folder, f"disk{rank}"),
         "other buckets": refused(zpp.shared_folder, f"gs://bucket/{rank}"),
         "no folder": refused(zpp.shared_folder, f"{os.devnull}/x" if rank else "disk0"),
@@ -111,6 +115,11 @@ def main(task):
     zero = zpp.Zero.plus_plus(zpp.make_mesh())
     if task == "compare":
         result = placement(zero) | {"ZeRO++": train(zero), "ZeRO-3": train(zpp.Zero(zero.mesh))}
+    elif task == "vanish":
+        for i in range(10**4):
+            if i == 20 and jax.process_index() == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            result = float(zero.shard_batch(np.ones(1)).sum())
     elif task == "fail":
         if jax.process_index() == 1:
             open("failing", "w").close()

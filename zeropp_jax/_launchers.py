@@ -16,12 +16,16 @@ def detect() -> Settings | None:
         size, read = number("WORLD_SIZE"), _ranks
     elif "OMPI_COMM_WORLD_SIZE" in env:
         size, read = number("OMPI_COMM_WORLD_SIZE"), _open_mpi
+    elif "PMI_SIZE" in env and env["PMI_SIZE"] != env.get("SLURM_STEP_NUM_TASKS"):
+        size, read = number("PMI_SIZE"), _hydra
     elif "SLURM_STEP_NUM_TASKS" in env:  # A batch script outside `srun` has no step.
         size, read = number("SLURM_STEP_NUM_TASKS"), _slurm
     elif method := _tpu_method():
         return {"cluster_detection_method": method}
-    elif "MASTER_ADDR" in env:
-        size, read = number("WORLD_SIZE", 1), _ranks  # It lacks a rank, which is an error.
+    elif number("WORLD_SIZE", 1) > 1:  # Half a launch is an error, not a reason to train alone.
+        size, read = number("WORLD_SIZE"), _ranks
+    elif address := env.get("JAX_COORDINATOR_ADDRESS"):
+        return {"coordinator_address": address}
     else:
         return None
     return None if size == 1 else {"num_processes": size} | _master() | read()
@@ -56,6 +60,12 @@ def _open_mpi() -> Settings:
     has_host = number("OMPI_COMM_WORLD_LOCAL_SIZE", 0) == 1
     gpus = _gpus(None if has_host else "OMPI_COMM_WORLD_LOCAL_RANK")
     return {"cluster_detection_method": method, "process_id": number("OMPI_COMM_WORLD_RANK")} | gpus
+
+
+def _hydra() -> Settings:
+    """The `mpiexec` of MPICH and Intel MPI."""
+    gpus = _gpus("MPI_LOCALRANKID" if number("MPI_LOCALNRANKS", 1) > 1 else None)
+    return {"cluster_detection_method": "mpi4py", "process_id": number("PMI_RANK")} | gpus
 
 
 def _slurm() -> Settings:

@@ -26,8 +26,7 @@ def make_mesh(local_size: int | None = None, devices: Sequence[Any] | None = Non
       >>> dict(zpp.make_mesh(local_size=1, devices=jax.devices()[:1]).shape)
       {'node': 1, 'local': 1}
     """
-    if devices is None:
-        check_launch()
+    check_launch()
     devices = list(jax.devices() if devices is None else devices)
     if not devices or len(set(devices)) < len(devices):
         raise ValueError(

@@ -35,19 +35,20 @@ def create(
 def init(
     plan: Plan, f: Callable[..., PyTree], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> PyTree:
-    # Other arguments may differ: an example batch often lends only its shape.
-    keys = [
-        (path, x)
-        for path, x in named_arrays((args, kwargs))
-        if _transfer.is_own(plan._grid, x)
-        and (_transfer.is_key(x) or (x.dtype, x.shape) == ("uint32", (2,)))
-    ]
-    if _transfer.differing(plan._grid, keys):
+    grid = plan._grid
+    params = create(plan, f, args, kwargs, check=plan._check_rules)
+    if not grid.mesh.is_multi_process:
+        return params
+    # Other arguments may differ, since an example batch often lends only its shape. Seeds that are
+    # not keys show in the leaves that several devices hold.
+    keys = [(path, x) for path, x in named_arrays((args, kwargs)) if _transfer.is_seed(grid, x)]
+    copied = [(path, x) for path, x in named_arrays(params) if _transfer.has_copies(x)]
+    if _transfer.differing(grid, keys + copied):
         raise ValueError(
-            "The processes gave init different PRNG keys, so they would make parts of different "
-            "models: use the same seed in all of them."
+            "The processes made parts of different models in init: give all of them the same PRNG "
+            "keys and seeds, and the same data if the parameters depend on it."
         )
-    return create(plan, f, args, kwargs, check=plan._check_rules)
+    return params
 
 
 def shard_params(plan: Plan, params: PyTree) -> PyTree:

@@ -1,5 +1,6 @@
 """Turns the arrays that each process holds into global ones."""
 
+import math
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,8 +20,16 @@ def is_own(grid: Grid, x: Any) -> bool:
     return not isinstance(x, jax.Array) or x.is_fully_addressable
 
 
-def is_key(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+def is_seed(grid: Grid, x: Any) -> bool:
+    """Whether `x` is a PRNG key of this process alone, typed or raw."""
+    return is_own(grid, x) and (_is_key(x) or (x.dtype, x.shape) == ("uint32", (2,)))
+
+
+def has_copies(x: Any) -> bool:
+    """Whether `x` is a real array of which several devices hold the same part."""
+    if isinstance(x, jax.core.Tracer):
+        return False
+    return math.prod(x.sharding.shard_shape(x.shape)) * x.sharding.num_devices > x.size
 
 
 def from_whole(x: Any, sharding: NamedSharding) -> jax.Array:
@@ -36,24 +45,50 @@ def from_rows(x: Any, sharding: NamedSharding) -> jax.Array:
 
 
 def differing(grid: Grid, arrays: Sequence[tuple[str, Any]]) -> list[str]:
-    """The paths of the arrays that are not the same in all of the mesh's processes."""
+    """The paths of the arrays that have a part whose copies are not all the same.
+
+    An array is either global, or one that each process has all of. Only checksums travel.
+    """
     if not arrays:
         return []
-    checksums = np.array([_checksum(_on_host(x)) for _, x in arrays], np.uint32)
-    own = np.tile(checksums, (len(grid.mesh.local_devices), 1))
-    differ = jax.jit(lambda rows: (rows != rows[0]).any(0), out_shardings=grid.sharding(jax.P()))
-    flags = np.asarray(differ(from_rows(own, grid.sharding(grid.rows()))))
-    return [path for (path, _), flag in zip(arrays, flags, strict=True) if flag]
+    devices = list(grid.mesh.devices.flat)
+    own = [_checksums(grid, x) for _, x in arrays]
+    rows = jax.make_array_from_single_device_arrays(
+        (len(devices), len(arrays)),
+        grid.sharding(jax.P(grid.mesh.axis_names)),
+        [
+            jax.device_put(np.array([[sums[device] for sums in own]], np.uint32), device)
+            for device in grid.mesh.local_devices
+        ],
+    )
+    table = np.asarray(jax.device_put(rows, grid.sharding(jax.P())))
+
+    def agree(x: Any, checksums: np.ndarray) -> bool:
+        held = {} if is_own(grid, x) else x.sharding.devices_indices_map(x.shape)
+        parts = [str(held.get(device)) for device in devices]
+        return len(set(zip(parts, checksums, strict=True))) == len(set(parts))
+
+    return [path for (path, x), column in zip(arrays, table.T, strict=True) if not agree(x, column)]
+
+
+def _checksums(grid: Grid, x: Any) -> dict[Any, int]:
+    if is_own(grid, x):
+        return dict.fromkeys(grid.mesh.local_devices, _checksum(_on_host(x)))
+    return {shard.device: _checksum(_on_host(shard.data)) for shard in x.addressable_shards}
 
 
 def _checksum(host: np.ndarray) -> int:
     return zlib.crc32(host.ravel().view(np.uint8).data, zlib.crc32(str(host.shape).encode()))
 
 
+def _is_key(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def _on_host(x: Any) -> np.ndarray:
-    return np.asarray(jax.random.key_data(x) if is_key(x) else x)
+    return np.asarray(jax.random.key_data(x) if _is_key(x) else x)
 
 
 def _through_host(x: Any, make: Callable[[np.ndarray], jax.Array]) -> jax.Array:
     made = make(_on_host(x))
-    return jax.random.wrap_key_data(made, impl=jax.random.key_impl(x)) if is_key(x) else made
+    return jax.random.wrap_key_data(made, impl=jax.random.key_impl(x)) if _is_key(x) else made
