@@ -11,7 +11,13 @@ import subprocess
 from pathlib import Path
 from typing import Self
 
-_PACKAGES = {"ip": "iproute2", "tc": "iproute2", "unshare": "util-linux", "nsenter": "util-linux"}
+_PACKAGES = {
+    "ip": "iproute2",
+    "tc": "iproute2",
+    "unshare": "util-linux",
+    "nsenter": "util-linux",
+    "hostname": "hostname",
+}
 _PATH = os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"])
 
 
