@@ -39,6 +39,8 @@ class Checkpoints:
             signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_warned", True))
 
     def _resume_run(self) -> None:
+        if not (self._manager.directory / str(self.step) / "run").exists():
+            raise ValueError(f"{self._manager.directory} holds another program's checkpoints.")
         items = ocp.args.Composite(run=ocp.args.JsonRestore())
         run = self._manager.restore(self.step, args=items).run
         for name, value in self._settings.items():

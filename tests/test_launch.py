@@ -221,8 +221,9 @@ def test_a_closed_pipe_ends_the_job(tmp_path):
         assert launcher.wait(30) == 141
 
 
-def test_a_full_disk_is_named(tmp_path):
-    (tmp_path / "talk.py").write_text("import time; print('y'); time.sleep(100)")
+@pytest.mark.parametrize("code", ["print('y', end='')", "import time; print('y'); time.sleep(100)"])
+def test_a_full_disk_is_named(tmp_path, code):
+    (tmp_path / "talk.py").write_text(code)
     (tmp_path / "out").symlink_to("/dev/full")
     with started(tmp_path, "launch", "talk.py") as launcher:
         status, message = ending(launcher)

@@ -64,6 +64,7 @@ def test_two_hosts_give_the_losses_of_one_process(tmp_path, cluster, unbroken):
         assert "different models" in result["other keys"]
         assert "different models" in result["other seeds"]
         assert result["other examples"] is None
+        assert result["traced"] == [192, 192, 8, 8]
         assert re.search("do not share .*disk.: process 1 cannot see", result["other folders"])
         assert "process 1 named another folder" in result["other buckets"]
         assert "no folder that process 1 can write to" in result["no folder"]

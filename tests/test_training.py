@@ -131,3 +131,8 @@ def test_one_link_with_replicated_updates_is_zero_1():
     assert_close(got, optimize(optax.chain(optax.scale_by_adam(), optax.scale(-0.1)), params))
     assert got[0]["w"].is_fully_replicated
     assert got[1][0].mu["w"].addressable_shards[0].data.size == 64 * 32 // 8
+
+
+def test_a_batch_is_sharded_outside_jit():
+    with pytest.raises(ValueError, match="call it outside jit"):
+        jax.jit(zpp.Zero(mesh_of()).shard_batch)(np.ones(8))

@@ -71,7 +71,7 @@ def refused(f, *args):
 
 def placement(zero):
     """What becomes of each kind of array that one process holds."""
-    rank = jax.process_index()
+    rank, key = jax.process_index(), jax.random.key(0)
     whole = jax.jit(lambda x: x, out_shardings=jax.NamedSharding(zero.mesh, jax.P()))
     square = np.where(np.eye(8), np.nan, np.arange(64.0).reshape(8, 8))
     committed = jax.device_put(square, jax.local_devices()[1])
@@ -92,6 +92,8 @@ def placement(zero):
             zero.init, lambda s: jax.random.normal(jax.random.key(s), (4,)), rank
         ),
         "other examples": refused(zero.init, jnp.zeros_like, np.full(4, rank)),
+        "traced": jax.eval_shape(lambda: zero.init(init, key))["w"].shape
+        + jax.jit(lambda: zero.shard_params(square))().shape,
         "other folders": refused(zpp.shared_folder, f"disk{rank}"),
         "other buckets": refused(zpp.shared_folder, f"gs://bucket/{rank}"),
         "no folder": refused(zpp.shared_folder, f"{os.devnull}/x" if rank else "disk0"),

@@ -37,7 +37,7 @@ def init(
 ) -> PyTree:
     grid = plan._grid
     params = create(plan, f, args, kwargs, check=plan._check_rules)
-    if not grid.mesh.is_multi_process:
+    if not _transfer.can_compare(grid):
         return params
     # Other arguments may differ, since an example batch often lends only its shape. Seeds that are
     # not keys show in the leaves that several devices hold.
@@ -54,6 +54,8 @@ def init(
 def shard_params(plan: Plan, params: PyTree) -> PyTree:
     plan._check_rules(params)
     grid = plan._grid
+    if not _transfer.can_compare(grid):
+        return map_placed(plan, jax.device_put, params)
     own = [(path, x) for path, x in named_arrays(params) if _transfer.is_own(grid, x)]
     if paths := _transfer.differing(grid, own):
         raise ValueError(

@@ -13,6 +13,11 @@ from jax.sharding import NamedSharding
 from zeropp_jax._mesh import Grid
 
 
+def can_compare(grid: Grid) -> bool:
+    """Whether there are other processes, and this is not a trace, in which nothing runs."""
+    return grid.mesh.is_multi_process and not isinstance(jax.device_put(0), jax.core.Tracer)
+
+
 def is_own(grid: Grid, x: Any) -> bool:
     """Whether `x` is in this process alone, while the mesh spans several."""
     if not grid.mesh.is_multi_process or isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
@@ -26,9 +31,7 @@ def is_seed(grid: Grid, x: Any) -> bool:
 
 
 def has_copies(x: Any) -> bool:
-    """Whether `x` is a real array of which several devices hold the same part."""
-    if isinstance(x, jax.core.Tracer):
-        return False
+    """Whether several devices hold the same part of `x`."""
     return math.prod(x.sharding.shard_shape(x.shape)) * x.sharding.num_devices > x.size
 
 

@@ -110,11 +110,8 @@ class Checkpoint:
                 yield values.pop(0)
 
     def _restore(self, group: Sequence[Stored]) -> list[np.ndarray]:
-        tree, wanted, index = (
-            self._trees[group[0].item],
-            {x.index for x in group},
-            itertools.count(),
-        )
+        tree = self._trees[group[0].item]
+        wanted, index = {x.index for x in group}, itertools.count()
         target = jax.tree.map(lambda _: 0 if next(index) in wanted else ocp.PLACEHOLDER, tree)
         as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
         try:

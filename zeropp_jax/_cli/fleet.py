@@ -32,11 +32,16 @@ class Task:
 
 
 class Member:
-    """A running task. It puts itself on `events` when it is ready, fails or ends."""
+    """A running task. It puts itself on `events` whenever it has news.
+
+    Attributes:
+      ready: Whether its supervisor waits, or waited, for the order to start.
+      done: Whether it has ended, and all its output has been passed on.
+    """
 
     def __init__(self, task: Task, events: "queue.SimpleQueue[Event]") -> None:
         self.label = task.label
-        self.ready = False
+        self.ready = self.done = False
         self._events = events
         self._reported: Failure | None = None
         self._last_words = b""
@@ -47,13 +52,13 @@ class Member:
             task.shell, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, start_new_session=True
         )
         _start(self._feed, task.script)
-        _start(self._wait)
         self._relays = [
             _start(self._relay, self._process.stdout, output.STDOUT),
             _start(self._relay, self._process.stderr, output.STDERR),
         ]
+        self._waiter = _start(self._wait)
 
-    def ended(self) -> bool:
+    def _ended(self) -> bool:
         return self._process.returncode is not None
 
     @property
@@ -75,9 +80,7 @@ class Member:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
         self._process.kill()
-        self._process.wait()
-        for relay in self._relays:
-            relay.join()
+        self._waiter.join()
 
     def _feed(self, script: str) -> None:
         pipe: Any = self._process.stdin
@@ -93,10 +96,14 @@ class Member:
     def _wait(self) -> None:
         self._process.wait()
         self._events.put(self)
+        for relay in self._relays:
+            relay.join()
+        self.done = True
+        self._events.put(self)
 
     def _relay(self, pipe: IO[bytes], target: int) -> None:
         with pipe:
-            for lines in output.read_lines(pipe, self.ended):
+            for lines in output.read_lines(pipe, self._ended):
                 if target == output.STDERR:
                     lines = [self._hear(line) for line in lines]
                 try:
@@ -161,11 +168,13 @@ class Fleet:
     def events(self, seconds: float = math.inf) -> Iterator[Event]:
         """What happens until all members have ended, or time is up."""
         deadline = time.monotonic() + seconds
-        while self._running and (left := deadline - time.monotonic()) > 0:
+        while (self._running or not self._events.empty()) and (
+            left := deadline - time.monotonic()
+        ) > 0:
             with contextlib.suppress(queue.Empty):
                 # A signal that another thread catches is handled only when this one wakes.
                 event = self._events.get(timeout=min(left, 0.2))
-                if isinstance(event, Member) and event.ended():
+                if isinstance(event, Member) and event.done:
                     self._running.discard(event)
                 yield event
 
