@@ -18,22 +18,17 @@ from typing import Any
 
 import namespaces
 from network_results import BASELINE, Result, plot, rate_name, table
+from zeropp_jax._cli.arguments import whole_number
 
 PLANS = ["jit FSDP", "jit HSDP", BASELINE, "qwZ", "hpZ", "qgZ", "ZeRO++"]
 WORKER = Path(__file__).with_name("network_worker.py")
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not 1 or more")
-    return int(text)
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    add = parser.add_argument
+    add, positive = parser.add_argument, whole_number(1)
     add("--nodes", type=positive, nargs="+", default=[2, 3], help="a job for each count")
     add("--local-size", type=positive, default=2, help="devices in a node")
     add("--rates", type=positive, nargs="*", default=[500, 100, 25], help="limits, in Mbit/s")

@@ -23,10 +23,7 @@ from helpers import mesh_of
 
 
 def launch(folder, options, task):
-    paths = [
-        str(Path(checkpoints.__file__).parent),
-        *environment(folder).get("PYTHONPATH", "").split(),
-    ]
+    paths = filter(None, [os.path.dirname(checkpoints.__file__), os.environ.get("PYTHONPATH")])
     words = ["launch", *options, worker.__file__, task]
     return zeropp(folder, *words, prefix=on_loopback(), PYTHONPATH=os.pathsep.join(paths))
 
