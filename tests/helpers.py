@@ -1,6 +1,9 @@
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AxisType, Mesh
 
 import hlo
 import zeropp_jax as zpp
@@ -18,6 +21,14 @@ EXACT_PLANS = {
 def mesh_of(name="2x4"):
     nodes, local_size = map(int, name.split("x"))
     return zpp.make_mesh(local_size, jax.devices()[: nodes * local_size])
+
+
+def own_mesh(explicit=False, **sizes):
+    """`explicit` says whether all axes are Explicit, or lists those that are."""
+    chosen = sizes if explicit is True else explicit or ()
+    kinds = tuple(AxisType.Explicit if name in chosen else AxisType.Auto for name in sizes)
+    devices = jax.devices()[: math.prod(sizes.values())]
+    return Mesh(np.reshape(devices, list(sizes.values())), tuple(sizes), axis_types=kinds)
 
 
 def normal(shapes, seed=0, scale=0.3):

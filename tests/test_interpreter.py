@@ -1,5 +1,7 @@
 """Each way of using a weight gives the right gradient, and falls back only where it should."""
 
+import functools
+import math
 import re
 import warnings
 
@@ -8,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 
 import hlo
@@ -19,6 +20,7 @@ from helpers import (
     mesh_of,
     normal,
     one_device_step,
+    relative_error,
     sharded_step,
     traffic,
 )
@@ -62,6 +64,39 @@ opaque_matmul.defvjp(
     lambda x, w: (x @ w, (x, w)), lambda saved, g: jax.vjp(jnp.matmul, *saved)[1](g)
 )
 
+
+def ragged(x, w):
+    """Groups that end inside a device's rows, an empty one, and rows that are in none."""
+    sizes = jnp.array([500, 0, 600]) + (x[0, 0, 0] > 1e9)
+    return lax.ragged_dot(x.reshape(-1, WIDTH), w, sizes)
+
+
+def branches(x, w):
+    options = [lambda: x, lambda: layer(x, w[0]), lambda: layer(x, w[2].T)]
+    return lax.switch(1 + (x.sum() > -1e9), options)
+
+
+def carried(x, w):
+    step = jax.checkpoint(lambda _, c: (layer(c[0], c[1]), c[1]))
+    x, w = lax.fori_loop(0, 2, step, (x, w))
+    return layer(x, w)
+
+
+def handed_back(x, w):
+    x, w = lax.scan(jax.checkpoint(lambda x, w: (layer(x, w), w)), x, w)
+    return scanned(x, w)
+
+
+def constrained(x, w):
+    meshed = not jax.sharding.get_abstract_mesh().empty
+    return layer(x, lax.with_sharding_constraint(w, jax.P("local")) if meshed else w)
+
+
+def own_shard_map(x, w):
+    rows = jax.P(("node", "local"))
+    return jax.shard_map(layer, mesh=mesh_of(), in_specs=(rows, jax.P()), out_specs=rows)(x, w)
+
+
 # A weight's shape, and a function of an activation `(ROWS, STEPS, WIDTH)` and the weight.
 SUPPORTED = {
     "weight on the left": (SQUARE, lambda x, w: jnp.einsum("oi,bti->obt", w, x)),
@@ -101,13 +136,41 @@ SUPPORTED = {
     "fori_loop": (STACK, lambda x, w: lax.fori_loop(0, 3, lambda i, x: layer(x, w[i]), x)),
     "recurrence": (SQUARE, recurrent),
     "stacked recurrences": (STACK, lambda x, w: scanned(x, w, recurrent)),
+    "split projections": ((WIDTH, 32), lambda x, w: math.prod(x @ v for v in jnp.split(w, 2, 1))),
+    "joined projections": (STACK, lambda x, w: layer(x, jnp.concatenate([w[0], w[2]], 1))),
+    "stacked experts": (
+        STACK,
+        lambda x, w: jnp.einsum("bti,eio->ebto", x, jnp.stack([w[1], w[0]])),
+    ),
+    "flipped kernel": ((3, WIDTH, 8), lambda x, w: convolve(x, jnp.flip(w, 0))),
+    "sharding constraint": (SQUARE, constrained),
+    "custom_jvp of a weight": (SQUARE, lambda x, w: layer(x, jax.nn.softplus(w))),
+    "product of weights": (STACK, lambda x, w: layer(x, w[0] + w[1][:, :2] @ w[2][:2])),
+    "tiled token": ((1, 1, WIDTH), lambda x, w: jnp.hstack([jnp.tile(w, (ROWS, 1, 1)), x])),
+    "relative positions": (
+        (5, 1),
+        lambda x, w: (x @ x.mT) + w[np.subtract.outer(*[np.arange(STEPS)] * 2) % 5, 0],
+    ),
+    "scan over an expression": (
+        (3, 4, 4, WIDTH),
+        lambda x, w: scanned(
+            x, w.reshape(STACK) @ w.reshape(STACK).mT * np.c_[1, 2, 3].T[..., None]
+        ),
+    ),
+    "scans over ranges": (STACK, lambda x, w: scanned(scanned(x, w[:1]), w[::-1][:2])),
+    "indexed twice": ((2, *STACK), lambda x, w: layer(layer(x, w[1][2]), w[0][1])),
+    "weight in a carry": (SQUARE, carried),
+    "stack handed back": (STACK, handed_back),
+    "cond": (SQUARE, lambda x, w: lax.cond(x.sum() > -1e9, layer, lambda x, w: x, x, w)),
+    "switch": (STACK, branches),
+    "ragged_dot": (STACK, ragged),
     "gradient penalty": (SQUARE, lambda x, w: jax.grad(lambda x: layer(x, w).sum())(x)),
 }
 FALLING_BACK = {
     "custom_vjp_call": (SQUARE, opaque_matmul),
     "sort": (SQUARE, lambda x, w: layer(x, jnp.sort(w, axis=0))),
-    "dot_general": (SQUARE, lambda x, w: layer(x, w @ w)),
-    "cond": (SQUARE, lambda x, w: lax.cond(x.sum() > -1e9, layer, lambda x, w: x, x, w)),
+    "shard_map": (SQUARE, own_shard_map),
+    "cond": (SQUARE, lambda x, w: layer(x, lax.cond(x.sum() > -1e9, jnp.sin, jnp.cos, w))),
     "scan": (SQUARE, lambda x, w: layer(x, lax.scan(lambda w, _: (w * w, None), w, length=2)[0])),
     "reshape": (SQUARE, lambda x, w: x * jnp.max(w.reshape(4, -1))),
 }
@@ -128,10 +191,10 @@ def test_a_supported_use_is_exact_and_moves_no_activations(name, mesh, options):
     loss, params, x = case(*SUPPORTED[name])
     zero = zpp.Zero(mesh_of(mesh), min_shard_size=0, strict=True, **options)
     arguments = zero.shard_params(params), zero.shard_batch(x)
-    compiled = compile_step(zero, loss, *arguments)
+    with jax.set_mesh(zero.mesh):
+        compiled = compile_step(zero, loss, *arguments)
     assert_close(compiled(*arguments), one_device_step(loss, params, x))
-    for collective in hlo.collectives(compiled, zero.mesh.shape["local"]):
-        assert re.search("weights_|gradients_", collective.name) or collective.elements <= 2
+    assert not moved_activations(compiled)
 
 
 @pytest.mark.parametrize("stage", [1, 2])
@@ -151,7 +214,7 @@ def test_a_fallback_is_exact_and_loud(operation):
     with pytest.raises(zpp.FallbackError, match=named):
         sharded_step(zpp.Zero(mesh_of(), min_shard_size=0, strict=True), loss, params, x)
 
-    zero = zpp.Zero.plus_plus(mesh_of(), min_shard_size=0)
+    zero = zpp.Zero(mesh_of(), secondary_partition=True, min_shard_size=0)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         got = sharded_step(zero, loss, params, x)
@@ -161,6 +224,120 @@ def test_a_fallback_is_exact_and_loud(operation):
     assert_close(got, one_device_step(loss, params, x))
     (leaf,) = zero.report(loss, params, x).leaves
     assert (leaf.status, leaf.fallbacks) == ("fallback", (operation,))
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_a_fallbacks_weight_is_still_gathered_as_int8(scan):
+    def loss(w, x):
+        return jnp.sum(jnp.sin(scanned(x, w, opaque_matmul) if scan else opaque_matmul(x, w[0])))
+
+    zero, x = zpp.Zero.plus_plus(mesh_of()), normal((ROWS, 256))
+    w = normal((2 if scan else 1, 256, 256), scale=0.1)
+    with pytest.warns(zpp.FallbackWarning):
+        gathers = [c for c in traffic(zero, loss, w, x) if c.kind == "all-gather"]
+    assert hlo.bits_per_parameter(gathers, w.size, 2) == 8.125
+    got, want = sharded_step(zero, loss, w, x)[1], one_device_step(loss, w, x)[1]
+    assert 1e-4 < relative_error(got, want) < 0.02
+
+
+def test_a_custom_vjp_sees_the_whole_batchs_gradient():
+    clipped = jax.custom_vjp(lambda w: w)
+    clipped.defvjp(lambda w: (w, None), lambda _, g: (g / jnp.linalg.norm(g),))
+    loss, params, x = case(SQUARE, lambda x, w: layer(x, clipped(w)))
+    with pytest.warns(zpp.FallbackWarning):
+        got = sharded_step(zpp.Zero(mesh_of(), min_shard_size=0), loss, params, x)
+    assert_close(got, one_device_step(loss, params, x))
+
+
+def test_a_while_loop_fetches_its_weights_once():
+    def generate(w, x, turns):
+        return lax.fori_loop(0, turns, lambda _, x: scanned(x, w), x)
+
+    zero, w, x = (
+        zpp.Zero(mesh_of(), min_shard_size=0, strict=True),
+        normal(STACK),
+        normal((ROWS, WIDTH)),
+    )
+    got = jax.jit(zero.wrap(generate))(zero.shard_params(w), zero.shard_batch(x), 3)
+    assert_close(got, jax.jit(generate)(w, x, 3))
+
+
+def test_a_platforms_own_branch_is_never_lowered_for_another():
+    def f(x, w):
+        return lax.platform_dependent(x, w, cpu=layer, default=lambda x, w: foreign(x) @ w)
+
+    def foreign(x):
+        return jax.ffi.ffi_call("not_on_the_cpu", jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+
+    loss, params, x = case(SQUARE, f)
+    with pytest.warns(zpp.FallbackWarning, match="in cond"):
+        got = jax.jit(zpp.Zero(mesh_of(), min_shard_size=0).wrap(loss))(params, x)
+    assert_close(got, jax.jit(loss)(params, x))
+
+
+def moved_activations(compiled, local_size=4):
+    found = hlo.collectives(compiled, local_size)
+    return [c for c in found if not re.search("weights_|gradients_", c.name) and c.elements > 2]
+
+
+def attention_in_a_shard_map(q, k, v):
+    """With the heads first, so that the rows are not where they came in."""
+    rows = ("node", "local")
+    attend = jax.shard_map(
+        lambda *x: jnp.moveaxis(jax.nn.dot_product_attention(*x), 1, 0),
+        mesh=mesh_of(),
+        in_specs=jax.P(rows),
+        out_specs=jax.P(None, rows),
+    )
+    return attend(q, k, v)
+
+
+@pytest.mark.parametrize("attend", [jax.nn.dot_product_attention, attention_in_a_shard_map])
+def test_attention_moves_no_activations(attend):
+    def f(x, w):
+        q, k, v = (layer(x, v).reshape(ROWS, ROWS, -1, 8) for v in w)
+        y = attend(q, k, v)
+        return layer(y.reshape(*y.shape[:2], -1, WIDTH), w[0])
+
+    loss, params, x = case(STACK, f)
+    zero = zpp.Zero(mesh_of(), min_shard_size=0, strict=True)
+    arguments = zero.shard_params(params), zero.shard_batch(x)
+    compiled = compile_step(zero, loss, *arguments)
+    assert not moved_activations(compiled)
+    assert_close(compiled(*arguments), one_device_step(loss, params, x))
+
+
+def test_a_time_major_batch_moves_no_activations():
+    def loss(w, batch):
+        h, _ = lax.scan(lambda h, u: (layer(h + u, w), None), jnp.zeros((ROWS, WIDTH)), batch["x"])
+        return jnp.mean(layer(batch["x"], w)) + jnp.mean(h.sum(1) * batch["y"])
+
+    w, batch = normal(SQUARE), normal({"x": (STEPS, ROWS, WIDTH), "y": (ROWS,)}, seed=1)
+    zero = zpp.Zero(mesh_of(), min_shard_size=0, strict=True, batch_dim=1)
+    arguments = zero.shard_params(w), zero.shard_batch(batch)
+    assert arguments[1]["x"].addressable_shards[0].data.shape == (STEPS, ROWS // 8, WIDTH)
+    compiled = compile_step(zero, loss, *arguments)
+    assert not moved_activations(compiled)
+    assert_close(compiled(*arguments), one_device_step(loss, w, batch))
+    with pytest.raises(ValueError, match="different numbers of rows"):
+        zero.shard_batch(batch | {"y": np.ones((ROWS, 8))})
+
+
+@pytest.mark.parametrize("min_shard_size", [0, 2**14])
+def test_stacked_norm_scales_and_biases_pass_strict(min_shard_size):
+    def block(x, p):
+        return jax.nn.standardize(x) * (1 + p["scale"]) + p["bias"]
+
+    def loss(params, x):
+        looped = functools.reduce(
+            block, (jax.tree.map(lambda w, i=i: w[i], params) for i in (0, 1)), x
+        )
+        return jnp.mean(jnp.sin(scanned(x, params, block) + looped))
+
+    params, x = normal({"scale": (40, 512), "bias": (40, 512)}), normal((ROWS, 512))
+    zero = zpp.Zero(mesh_of(), min_shard_size=min_shard_size, strict=True)
+    assert {leaf.status for leaf in zero.report(loss, params, x).leaves} == {"uncompressed"}
+    assert_close(sharded_step(zero, loss, params, x), one_device_step(loss, params, x))
 
 
 def test_a_small_leaf_falls_back_quietly_but_is_reported():
@@ -265,18 +442,9 @@ def test_a_second_derivative_is_refused():
 
 @pytest.mark.parametrize("mesh", ["2x4", "1x1"])
 def test_a_mutation_that_would_be_lost_is_refused(mesh):
-    zero, norm = zpp.Zero(mesh_of(mesh)), nnx.BatchNorm(WIDTH, rngs=nnx.Rngs(0))
+    def f(w, x, state):
+        state["mean"] = x.mean()
+        return layer(x, w).sum()
+
     with pytest.raises(ValueError, match=r"changed mean.* would be lost"):
-        zero.wrap(lambda norm, x: norm(x).sum())(norm, normal((ROWS, WIDTH)))
-
-
-def test_a_split_nnx_model_trains():
-    def loss(state, x):
-        return jnp.mean(nnx.merge(graph, state)(x) ** 2)
-
-    zero, x = zpp.Zero(mesh_of(), min_shard_size=0, strict=True), normal((ROWS, WIDTH))
-    graph, state = nnx.split(zero.init(lambda: nnx.Linear(WIDTH, 32, rngs=nnx.Rngs(0))))
-    assert state["kernel"][...].addressable_shards[0].data.size == WIDTH * 32 // 8
-    assert_close(
-        sharded_step(zero, loss, state, x), one_device_step(loss, jax.device_get(state), x)
-    )
+        zpp.Zero(mesh_of(mesh)).wrap(f)(normal(SQUARE), normal((ROWS, WIDTH)), normal({"mean": ()}))

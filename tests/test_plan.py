@@ -63,8 +63,6 @@ def test_bad_meshes_are_refused():
     for mesh, message in [
         (8, "mesh=8 is not a jax.sharding.Mesh"),
         (Mesh(devices, "data"), r"\{'data': 8\}.* node_axis='node' .* make_mesh"),
-        (Mesh(devices.reshape(2, 2, 2), ("node", "local", "model")), "'model': 2"),
-        (jax.make_mesh((2, 4), ("node", "local"), (AxisType.Explicit,) * 2), "only Auto axes"),
     ]:
         with pytest.raises(ValueError, match=message):
             zpp.Zero(mesh)
@@ -95,6 +93,10 @@ def test_a_users_own_mesh_works_with_any_axis_names_and_order():
         (dict(compute_dtype=jnp.int8), "compute_dtype=.*int8.* bfloat16"),
         (dict(reduce_dtype="bf16"), "reduce_dtype='bf16'"),
         (dict(min_shard_size=-1), "min_shard_size=-1"),
+        (dict(batch_dim=-1), "batch_dim=-1"),
+        (dict(replica_axis="local"), "replica_axis='local' must name an axis"),
+        (dict(replica_axis="pod"), "replica_axis='pod' must name an axis"),
+        (dict(node_axis=None, local_axis=None), "one of them and None"),
         (dict(rules={"w": 0}), "a list of Rule"),
         (dict(force_codecs=True), "force_codecs=True needs a codec"),
         (dict(rules=[zpp.Rule("w", quantize=True)]), "quantize=True.* needs a codec"),

@@ -8,19 +8,23 @@ _MODULES = {
     "Codec": "_codec",
     "FallbackError": "_wrap",
     "FallbackWarning": "_wrap",
+    "Int8Weight": "_int8",
     "LeafReport": "_report",
     "Report": "_report",
     "Rule": "_placement",
     "Zero": "_zero",
+    "collectives": "collectives",
     "initialize": "_cluster",
     "make_mesh": "_mesh",
     "shared_folder": "_folder",
 }
 
 if TYPE_CHECKING:
+    from zeropp_jax import collectives as collectives
     from zeropp_jax._cluster import initialize as initialize
     from zeropp_jax._codec import Codec as Codec
     from zeropp_jax._folder import shared_folder as shared_folder
+    from zeropp_jax._int8 import Int8Weight as Int8Weight
     from zeropp_jax._mesh import make_mesh as make_mesh
     from zeropp_jax._placement import Rule as Rule
     from zeropp_jax._report import LeafReport as LeafReport
@@ -34,7 +38,8 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+        globals()[name] = module if _MODULES[name] == name else getattr(module, name)
         return globals()[name]
 
     def __dir__() -> list[str]:

@@ -28,3 +28,14 @@ class Codec:
 
     def __str__(self) -> str:
         return f"int{self.bits}/{self.block_size}"
+
+
+CodecPair = tuple[Codec | None, Codec | None]
+
+# What `True` stands for. Users rely on these: a better recipe gets a name of its own.
+WEIGHT_RECIPE = Codec(8, 256)
+GRADIENT_RECIPE = Codec(8, 128), Codec(4, 128)
+
+
+def is_codec_pair(x: object) -> bool:
+    return isinstance(x, tuple) and len(x) == 2 and all(isinstance(c, Codec | None) for c in x)

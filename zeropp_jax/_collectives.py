@@ -17,10 +17,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 
-from zeropp_jax._codec import Codec
+from zeropp_jax._codec import Codec, CodecPair
+from zeropp_jax._grid import Axes, Grid
 from zeropp_jax._layout import Layout, merge_dim, split_dim
-from zeropp_jax._mesh import Grid
 from zeropp_jax._wire import Format, Packed, Plain, pad_rows, sum_and_recode
 
 
@@ -37,7 +38,6 @@ class Route:
     """All that is decided about how one leaf travels.
 
     Attributes:
-      grid: The devices.
       layout: How the master is split.
       dtype: What the leaf is computed in.
       sum_dtype: What its gradient is summed in.
@@ -45,23 +45,31 @@ class Route:
       in_node: The format of its gradient inside a node.
       cross_node: The format of its gradient across nodes.
       value: The level at which its value is kept between uses.
-      sink: The level at which the gradients of its uses are summed.
+      sink: The level at which the gradients of its uses are summed. `None` if it is frozen.
       early: Whether a stack is brought to those levels whole, instead of layer by layer.
     """
 
-    grid: Grid
     layout: Layout
     dtype: jnp.dtype
     sum_dtype: jnp.dtype
     weights: Format
     in_node: Format
     cross_node: Format
-    value: Level
-    sink: Level
-    early: bool
+    value: Level = Level.SHARD
+    sink: Level | None = Level.SHARD
+    early: bool = False
 
     def with_layout(self, layout: Layout) -> Self:
         return dataclasses.replace(self, layout=layout)
+
+    @property
+    def grid(self) -> Grid:
+        return self.layout.grid
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether each device keeps all of the leaf, so that its uses send nothing."""
+        return self.value == Level.DEVICE and self.sink in (Level.DEVICE, None)
 
     @property
     def piece_size(self) -> int:
@@ -72,20 +80,62 @@ class Route:
     @property
     def value_spec(self) -> PartitionSpec:
         """The value as a global array."""
-        local_parts, node_parts = self.layout.parts
-        return jax.P(
-            *(
-                self.grid.local if local_parts > 1 else None,
-                self.grid.node if node_parts > 1 else None,
-            )[: Level.DEVICE - self.value]
+        layout, grid = self.layout, self.grid
+        if self.value == Level.DEVICE:
+            return layout.whole_spec
+        return self._flat_spec(
+            None if layout.local_dim is None else grid.local,
+            None if layout.node_dim is None or self.value == Level.NODE else grid.node,
         )
+
+    @property
+    def sink_spec(self) -> PartitionSpec:
+        """The sink as a global array, with an entry for each part of the batch."""
+        if self.sink == Level.NODE:
+            return self._flat_spec(self.grid.row_axes, None)
+        return jax.P(self.grid.row_axes, *self.layout.whole_spec)
+
+    def _flat_spec(self, *leading: Axes | str | None) -> PartitionSpec:
+        return jax.P(*leading, *[None] * len(self.layout.stack), self.grid.others or None)
 
     @property
     def sink_shape(self) -> tuple[int, ...]:
         """One device's partial gradient."""
         if self.sink == Level.NODE:
-            return (self.layout.nodes, *self.layout.rows_shape[:-1], self.piece_size)
+            return (self.grid.nodes, *self.layout.rows_shape[:-1], self.piece_size)
         return self.layout.shape if self.sink == Level.DEVICE else self.layout.shard_shape
+
+
+def make_route(
+    layout: Layout,
+    master_dtype: DTypeLike,
+    dtype: jnp.dtype,
+    codec: Codec | None,
+    gradient_codecs: CodecPair,
+    *,
+    reduce_dtype: DTypeLike | None = None,
+    force_codecs: bool = False,
+) -> Route:
+    """A route from shard to shard. A hop with no peers rounds nothing, unless that is forced."""
+    grid, (in_node, cross_node) = layout.grid, gradient_codecs
+    sum_dtype = jnp.dtype(jnp.float32)
+    if jnp.dtype(master_dtype) == jnp.float64:
+        sum_dtype = jax.dtypes.canonicalize_dtype(master_dtype)
+
+    def wire_format(codec: Codec | None, travels: bool, plain: DTypeLike) -> Format:
+        return Packed(codec) if codec and (travels or force_codecs) else Plain(jnp.dtype(plain))
+
+    def gradient_format(codec: Codec | None, peers: int) -> Format:
+        return wire_format(codec, peers > 1, (reduce_dtype or dtype) if peers > 1 else sum_dtype)
+
+    return Route(
+        layout,
+        dtype,
+        sum_dtype,
+        weights=wire_format(codec, layout.parts != (1, 1), dtype),
+        in_node=gradient_format(in_node, grid.local_size),
+        cross_node=gradient_format(cross_node, grid.nodes),
+    )
 
 
 def encode_shard(shard: jax.Array, route: Route) -> jax.Array:
@@ -114,20 +164,20 @@ def reduce(gradient: jax.Array, route: Route, start: Level, stop: Level) -> jax.
     grid = route.grid
     if start == Level.DEVICE:
         with jax.named_scope("gradients_in_node"):
-            wire = _exchange(route.in_node.encode(_pieces(gradient, route)), grid.local)
+            wire = _exchange(route.in_node.encode(_pieces(gradient, route)), grid.inside)
             if stop == Level.NODE:
                 return route.in_node.decode_sum(wire, route.sum_dtype)
             wire = sum_and_recode(wire, route.in_node, route.cross_node, route.sum_dtype)
     else:
         wire = route.cross_node.encode(gradient)
     with jax.named_scope("gradients_cross_node"):
-        piece = route.cross_node.decode_sum(_exchange(wire, grid.node), route.sum_dtype)
+        piece = route.cross_node.decode_sum(_exchange(wire, grid.across), route.sum_dtype)
     return _shard(piece, route)
 
 
-def _exchange(wire: jax.Array, axis: str) -> jax.Array:
+def _exchange(wire: jax.Array, axes: Axes) -> jax.Array:
     """Sends entry i to device i. Unlike a reduce-scatter, this leaves the sum to float32."""
-    return wire if len(wire) == 1 else lax.all_to_all(wire, axis, 0, 0, tiled=True)
+    return wire if len(wire) == 1 else lax.all_to_all(wire, axes, 0, 0, tiled=True)
 
 
 def _pieces(gradient: jax.Array, route: Route) -> jax.Array:
@@ -139,20 +189,24 @@ def _pieces(gradient: jax.Array, route: Route) -> jax.Array:
     pieces = pad_rows(layout.cut(gradient), math.prod(layout.copies) * route.piece_size)
     for axis, copies in enumerate(layout.copies):
         if copies > 1:
-            pieces = split_dim(pieces, pieces.ndim - 1, copies, into=axis)
+            pieces = split_dim(
+                jnp.expand_dims(pieces, axis + 1), pieces.ndim, copies, into=axis + 1
+            )
+            pieces = lax.collapse(pieces, axis, axis + 2)
     return pieces
 
 
 def _shard(piece: jax.Array, route: Route) -> jax.Array:
     """This device's shard of the gradient, from the pieces that its copies' holders summed."""
-    layout, grid = route.layout, route.grid
-    hops = (grid.local, route.in_node), (grid.node, route.cross_node)
-    for (axis, outward), copies in reversed(list(zip(hops, layout.copies, strict=True))):
-        if copies > 1:
+    layout = route.layout
+    inside, across = layout.copy_axes
+    for axes, outward in (across, route.cross_node), (inside, route.in_node):
+        if route.grid.count(axes) > 1:
             back = outward if isinstance(outward, Plain) else _returning(outward)
             with jax.named_scope("gradients_to_copies"):
                 # The sender decodes its own piece too, so that all copies stay the same.
-                pieces = back.decode(lax.all_gather(back.encode(piece), axis), route.sum_dtype)
+                wire = lax.all_gather(back.encode(piece), axes, to="invarying")
+                pieces = back.decode(wire, route.sum_dtype)
             piece = merge_dim(pieces[..., : piece.shape[-1]], 0, into=piece.ndim)[0]
     return layout.unflatten(piece[None, None, ..., : layout.rows_shape[-1]])[0, 0]
 

@@ -6,9 +6,11 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import PartitionSpec
 
-from zeropp_jax._mesh import Grid
+from zeropp_jax._grid import Axes, Grid, spec_of
+from zeropp_jax._wire import pad_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,34 +21,50 @@ class Layout:
     be taken from a stack that is already encoded.
 
     Attributes:
-      shape: The whole leaf's shape.
-      local_size: The number of devices in a node.
-      nodes: The number of nodes.
+      grid: The devices.
+      shape: The whole leaf's shape, or that of one device's part if the user splits it too.
+      kept: For each dimension, the user's own axes that split it.
       local_dim: The dimension split inside a node, or `None` if all its devices hold the same.
       node_dim: The same across nodes. If it equals `local_dim`, the node is the minor index, so
         that neither gather has to reorder anything.
       stack: The dimensions that number layers, ascending.
+      lined_up: Whether `node_dim` numbered layers, and all of those have since been gathered.
     """
 
+    grid: Grid
     shape: tuple[int, ...]
-    local_size: int
-    nodes: int
+    kept: tuple[Axes, ...]
     local_dim: int | None = None
     node_dim: int | None = None
     stack: tuple[int, ...] = ()
+    lined_up: bool = False
 
     @property
     def parts(self) -> tuple[int, int]:
-        """The number of different shards along the in-node and the cross-node axis."""
+        """The number of different shards inside a node and across nodes."""
         return (
-            1 if self.local_dim is None else self.local_size,
-            1 if self.node_dim is None else self.nodes,
+            1 if self.local_dim is None else self.grid.local_size,
+            1 if self.node_dim is None else self.grid.nodes // self.grid.replicas,
+        )
+
+    @property
+    def copy_axes(self) -> tuple[Axes, Axes]:
+        """The axes along which devices hold the same shard, inside a node and across nodes."""
+        grid, split = self.grid, self.node_dim is not None or self.lined_up
+        return (
+            grid.inside if self.local_dim is None else (),
+            tuple(axis for axis in grid.across if not (split and axis == grid.node)),
         )
 
     @property
     def copies(self) -> tuple[int, int]:
-        """The number of devices that hold the same shard, along the same two axes."""
-        return self.local_size // self.parts[0], self.nodes // self.parts[1]
+        inside, across = self.copy_axes
+        return self.grid.count(inside), self.grid.count(across)
+
+    @property
+    def spare_axes(self) -> Axes:
+        """The user's axes that leave this leaf whole. Devices along them divide up its hops."""
+        return tuple(a for a in self.grid.others if not any(a in axes for axes in self.kept))
 
     @property
     def shard_shape(self) -> tuple[int, ...]:
@@ -58,17 +76,29 @@ class Layout:
 
     @property
     def rows_shape(self) -> tuple[int, ...]:
-        """The shape of a flat shard: its stack dimensions, then the elements of one layer."""
-        shard = self.shard_shape
-        layer = math.prod(n for dim, n in enumerate(shard) if dim not in self.stack)
-        return (*(shard[dim] for dim in self.stack), layer)
+        """The shape of a flat shard: its stack dimensions, then what a device sends of a layer."""
+        size = math.ceil(math.prod(self._layer_shape) / self.grid.count(self.spare_axes))
+        return (*(self.shard_shape[dim] for dim in self.stack), size)
 
-    def spec(self, grid: Grid) -> PartitionSpec:
-        splits = ((grid.local, self.local_dim), (grid.node, self.node_dim))
-        axes = [tuple(a for a, d in splits if d == dim) or None for dim in range(len(self.shape))]
-        while axes and axes[-1] is None:
-            axes.pop()
-        return jax.P(*axes)
+    @property
+    def _layer_shape(self) -> tuple[int, ...]:
+        return tuple(n for dim, n in enumerate(self.shard_shape) if dim not in self.stack)
+
+    @property
+    def spec(self) -> PartitionSpec:
+        """The master as a global array."""
+        splits = ((self.grid.local, self.local_dim), (self.grid.node, self.node_dim))
+        return spec_of(
+            [
+                (*kept, *(axis for axis, d in splits if axis and d == dim))
+                for dim, kept in enumerate(self.kept)
+            ]
+        )
+
+    @property
+    def whole_spec(self) -> PartitionSpec:
+        """The gathered leaf as a global array."""
+        return spec_of(self.kept)
 
     def without(self, dim: int) -> Self:
         """The layout of one slice along `dim`."""
@@ -79,6 +109,7 @@ class Layout:
         return dataclasses.replace(
             self,
             shape=self.shape[:dim] + self.shape[dim + 1 :],
+            kept=self.kept[:dim] + self.kept[dim + 1 :],
             local_dim=moved(self.local_dim),
             node_dim=moved(self.node_dim),
             stack=tuple(d - (d > dim) for d in self.stack if d != dim),
@@ -87,11 +118,18 @@ class Layout:
     def flatten(self, shards: jax.Array) -> jax.Array:
         """`(a, b, *shard_shape)` to `(a, b, *rows_shape)`."""
         shards = jnp.moveaxis(shards, [2 + d for d in self.stack], range(2, 2 + len(self.stack)))
-        return shards.reshape(*shards.shape[:2], *self.rows_shape)
+        rows = shards.reshape(*shards.shape[: 2 + len(self.stack)], -1)
+        if spare := self.spare_axes:
+            size, rows = self.rows_shape[-1], pad_rows(rows, self.grid.count(spare))
+            rows = lax.dynamic_slice_in_dim(rows, lax.axis_index(spare) * size, size, -1)
+        return rows
 
     def unflatten(self, rows: jax.Array) -> jax.Array:
-        layer = [n for dim, n in enumerate(self.shard_shape) if dim not in self.stack]
-        shards = rows.reshape(*rows.shape[:-1], *layer)
+        if spare := self.spare_axes:
+            with jax.named_scope("spare_axes"):
+                rows = lax.all_gather(rows, spare, axis=rows.ndim - 1, tiled=True)
+            rows = rows[..., : math.prod(self._layer_shape)]
+        shards = rows.reshape(*rows.shape[:-1], *self._layer_shape)
         return jnp.moveaxis(shards, range(2, 2 + len(self.stack)), [2 + d for d in self.stack])
 
     def cut(self, whole: jax.Array) -> jax.Array:

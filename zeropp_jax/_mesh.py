@@ -1,13 +1,12 @@
 """Devices, arranged in nodes."""
 
 import collections
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh
 
 from zeropp_jax._cluster import check_launch
 
@@ -60,61 +59,3 @@ def _node_of(device: Any) -> int:
     if device.platform == "cpu" or (device.platform == "gpu" and runtime == "compile_only_runtime"):
         return device.process_index
     return getattr(device, "slice_index", 0 if device.platform == "tpu" else device.process_index)
-
-
-@dataclasses.dataclass(frozen=True)
-class Grid:
-    """A mesh, and which of its axes runs across the nodes and which inside them."""
-
-    mesh: Mesh
-    node: str
-    local: str
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.mesh, Mesh):
-            raise ValueError(f"mesh={self.mesh!r} is not a jax.sharding.Mesh: use make_mesh().")
-        sizes = dict(self.mesh.shape)
-        if self.node == self.local or not {self.node, self.local} <= set(sizes):
-            raise ValueError(
-                f"mesh has the axes {sizes}, but node_axis={self.node!r} and local_axis="
-                f"{self.local!r} must name two of them: set those, or use make_mesh()."
-            )
-        if self.nodes * self.local_size != self.mesh.size:
-            raise ValueError(
-                f"mesh has the axes {sizes}, but only {self.node!r} and {self.local!r} may be "
-                "longer than 1: merge the others into them, or use make_mesh()."
-            )
-        if set(self.mesh.axis_types) != {AxisType.Auto}:
-            raise ValueError(
-                f"mesh has the axis types {self.mesh.axis_types}, but only Auto axes are "
-                "supported: build it with AxisType.Auto for each axis, or use make_mesh()."
-            )
-
-    @property
-    def nodes(self) -> int:
-        return self.mesh.shape[self.node]
-
-    @property
-    def local_size(self) -> int:
-        return self.mesh.shape[self.local]
-
-    @property
-    def size(self) -> int:
-        return self.mesh.size
-
-    @property
-    def platform(self) -> str:
-        return self.mesh.devices.flat[0].platform
-
-    def rows(self, dim: int | None = 0) -> PartitionSpec:
-        """Splits one dimension over all devices, as a batch is split. `None` replicates."""
-        return jax.P() if dim is None else jax.P(*[None] * dim, (self.node, self.local))
-
-    def sharding(self, spec: PartitionSpec) -> NamedSharding:
-        return NamedSharding(self.mesh, spec)
-
-    def per_device(self, f: Any, in_specs: Any, out_specs: Any) -> Any:
-        """`f` as a function that each device runs on its own parts of the arguments."""
-        return jax.shard_map(
-            f, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
-        )

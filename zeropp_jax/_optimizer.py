@@ -3,16 +3,18 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
-from jax import lax
 
+from zeropp_jax._graph import is_node
 from zeropp_jax._plan import Plan
-from zeropp_jax._state import constrain, create
-from zeropp_jax._tree import PyTree
+from zeropp_jax._roles import Role, roles
+from zeropp_jax._state import create, run_automatically
+from zeropp_jax._tree import PyTree, is_array, named_arrays, split_arrays
 
 
 def shard_optimizer(
-    plan: Plan, tx: optax.GradientTransformation, replicate_updates: bool
+    plan: Plan, tx: optax.GradientTransformation, replicate_updates: bool, trainable: Any
 ) -> optax.GradientTransformationExtraArgs:
     if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
         raise ValueError(
@@ -21,17 +23,59 @@ def shard_optimizer(
     inner = optax.with_extra_args_support(tx)
 
     def init(params: PyTree) -> PyTree:
-        return create(plan, inner.init, (params,), {})
+        plan._splits.note(params)
+        return create(plan, inner.init, (_trained(params, trainable),), {})
+
+    def step(updates: PyTree, state: PyTree, params: PyTree, extra: Any) -> tuple[PyTree, PyTree]:
+        # Masters keep their own shapes, so XLA partitions any update rule without changing it.
+        given, masters = (pinned(_trained(x, trainable)) for x in (updates, params))
+        made, state = inner.update(given, state, masters, **extra)
+        return _with_zeros(pinned(made), updates if params is None else params), state
+
+    def pinned(tree: PyTree) -> PyTree:
+        arrays, rebuild = split_arrays(tree)
+        return rebuild(map(plan._grid.pin, arrays, plan._specs(tree)))
+
+    def specs(out: tuple[PyTree, PyTree]) -> list[Any]:
+        layouts = (plan._layout(path, x) for path, x in named_arrays(out[0]))
+        return [
+            *(x.whole_spec if replicate_updates else x.spec for x in layouts),
+            *plan._specs(out[1]),
+        ]
 
     def update(
         updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, PyTree]:
-        # Masters keep their own shapes, so XLA partitions any update rule without changing it.
-        updates, params = constrain(plan, updates), constrain(plan, params)
-        updates, state = inner.update(updates, state, params, **extra_args)
-        updates = constrain(plan, updates)
-        if replicate_updates:
-            updates = lax.with_sharding_constraint(updates, plan._grid.sharding(jax.P()))
-        return updates, constrain(plan, state)
+        return run_automatically(plan._grid, step, specs, updates, state, params, extra_args)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _trained(tree: PyTree, trainable: Any) -> PyTree:
+    """`tree` with `None` for each leaf that is not trained, which Optax then passes over."""
+    if tree is None:
+        return None
+    if any(map(is_node, jax.tree.leaves(tree, is_leaf=is_node))):
+        raise ValueError(
+            "The optimizer got an NNX module: use it through nnx.Optimizer, or pass it "
+            "nnx.state(model, nnx.Param)."
+        )
+    arrays, rebuild = split_arrays(tree)
+    found = roles(tree, tree, trainable)
+    kept = rebuild(
+        x if role is Role.TRAINED else None for x, role in zip(arrays, found, strict=True)
+    )
+    return jax.tree.map(lambda x: x if is_array(x) or isinstance(x, float) else None, kept)
+
+
+def _with_zeros(updates: PyTree, like: PyTree) -> PyTree:
+    """`updates`, with zeros for the arrays of `like` that have none, as `apply_updates` needs."""
+
+    def filled(x: Any, update: Any) -> Any:
+        if update is None and is_array(x) and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return jnp.zeros(x.shape, x.dtype)
+        return update
+
+    if len(jax.tree.leaves(updates)) >= len(jax.tree.leaves(like)):
+        return updates
+    return jax.tree.map(filled, like, updates)

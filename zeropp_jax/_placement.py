@@ -3,10 +3,11 @@
 import dataclasses
 import fnmatch
 import itertools
+import math
 from collections.abc import Sequence
 
+from zeropp_jax._grid import Axes, Grid
 from zeropp_jax._layout import Layout
-from zeropp_jax._mesh import Grid
 
 # Parameters are placed before the loss is seen. A dimension this long hardly numbers layers.
 _LONG = 256
@@ -55,45 +56,59 @@ def ruled(rules: Sequence[Rule], path: str, setting: str) -> int | bool | None:
     return next((value for value in values if value is not None), None)
 
 
-def place(grid: Grid, rules: Sequence[Rule], path: str, shape: tuple[int, ...]) -> Layout:
+def unsplit(grid: Grid, shape: tuple[int, ...], kept: tuple[Axes, ...]) -> Layout:
+    """The layout of a leaf that only the user's own axes split."""
+    part = tuple(size // grid.count(axes) for size, axes in zip(shape, kept, strict=True))
+    return Layout(grid, part, kept)
+
+
+def place(whole: Layout, rules: Sequence[Rule], path: str) -> Layout:
     """The layout of a parameter, or of optimizer state whose path ends in a parameter's.
 
     A rule that cannot apply is passed over, since state may have another shape than its parameter.
     `check_rules` makes sure that this never happens to a parameter.
     """
-    dim = ruled(rules, path, "dim")
-    if dim is not None and _can_split(grid, shape, dim):
-        return _best_layout(grid, shape, [dim % len(shape)])
+    dim, shape = ruled(rules, path, "dim"), whole.shape
+    if dim is not None and _can_split(whole, dim):
+        return _best_layout(whole, [dim % len(shape)])
     # The first of the long dimensions: the earlier it is, the less a gather has to interleave.
-    dims = sorted(range(len(shape)), key=lambda d: -min(shape[d], _LONG))
-    return _best_layout(grid, shape, dims)
+    return _best_layout(whole, sorted(range(len(shape)), key=lambda d: -min(shape[d], _LONG)))
 
 
-def check_rules(grid: Grid, rules: Sequence[Rule], shapes: dict[str, tuple[int, ...]]) -> None:
-    """Raises if a rule would do nothing for the parameters with these paths and shapes."""
+def check_rules(rules: Sequence[Rule], wholes: dict[str, Layout]) -> None:
+    """Raises if a rule would do nothing for the parameters with these paths."""
     for rule in rules:
-        if not any(_matches(rule, path) for path in shapes):
+        if not any(_matches(rule, path) for path in wholes):
             raise ValueError(
                 f"rules has the pattern {rule.pattern!r}, which matches no parameter: correct or "
-                f"remove it. The paths look like {list(shapes)[-3:]}."
+                f"remove it. The paths look like {list(wholes)[-3:]}."
             )
-    for path, shape in shapes.items():
+    for path, whole in wholes.items():
         dim = ruled(rules, path, "dim")
-        if dim is not None and not _can_split(grid, shape, dim):
+        if dim is not None and not _can_split(whole, dim):
+            local_size, nodes = _sharers(whole.grid)
             raise ValueError(
-                f"rules asks for dim={dim} of {path}, but its shape {shape} has no such dimension "
-                f"that {grid.nodes} nodes or {grid.local_size} devices a node divide: choose "
+                f"rules asks for dim={dim} of {path}, but its shape {whole.shape} has no such "
+                f"dimension that {nodes} nodes or {local_size} devices a node divide: choose "
                 "another, or narrow the pattern."
             )
 
 
-def _can_split(grid: Grid, shape: tuple[int, ...], dim: int) -> bool:
-    if not -len(shape) <= dim < len(shape):
+def _sharers(grid: Grid) -> tuple[int, int]:
+    """How many devices of a node, and how many nodes, share one copy of the state."""
+    return grid.local_size, grid.nodes // grid.replicas
+
+
+def _can_split(whole: Layout, dim: int) -> bool:
+    ndim = len(whole.shape)
+    if not -ndim <= dim < ndim:
         return False
-    return grid.size == 1 or _best_layout(grid, shape, [dim % len(shape)]).parts != (1, 1)
+    return _sharers(whole.grid) == (1, 1) or _best_layout(whole, [dim % ndim]).parts != (1, 1)
 
 
-def _best_layout(grid: Grid, shape: tuple[int, ...], dims: Sequence[int]) -> Layout:
+def _best_layout(whole: Layout, dims: Sequence[int]) -> Layout:
+    shape, sharers = whole.shape, _sharers(whole.grid)
+
     def divided_by(parts: int) -> list[int | None]:
         return [*(d for d in dims if parts > 1 and 0 not in shape and shape[d] % parts == 0), None]
 
@@ -103,7 +118,8 @@ def _best_layout(grid: Grid, shape: tuple[int, ...], dims: Sequence[int]) -> Lay
 
     pairs = [
         (local, node)
-        for local, node in itertools.product(divided_by(grid.local_size), divided_by(grid.nodes))
-        if local is None or local != node or shape[local] % grid.size == 0
+        for local, node in itertools.product(*map(divided_by, sharers))
+        if local is None or local != node or shape[local] % math.prod(sharers) == 0
     ]
-    return Layout(shape, grid.local_size, grid.nodes, *min(pairs, key=cost))
+    local_dim, node_dim = min(pairs, key=cost)
+    return dataclasses.replace(whole, local_dim=local_dim, node_dim=node_dim)

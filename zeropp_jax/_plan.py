@@ -2,25 +2,22 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
-from zeropp_jax._codec import Codec
+from zeropp_jax._codec import GRADIENT_RECIPE, WEIGHT_RECIPE, Codec, CodecPair, is_codec_pair
+from zeropp_jax._grid import Grid, check_axes
+from zeropp_jax._kept import UserSplits
 from zeropp_jax._layout import Layout
-from zeropp_jax._mesh import Grid
-from zeropp_jax._placement import Rule, check_rules, place
-from zeropp_jax._tree import PyTree, named_arrays
-
-CodecPair = tuple[Codec | None, Codec | None]
-
-# What `True` stands for. Users rely on these: a better recipe gets a name of its own.
-_WEIGHT_RECIPE = Codec(8, 256)
-_GRADIENT_RECIPE = Codec(8, 128), Codec(4, 128)
+from zeropp_jax._placement import Rule, check_rules, place, ruled, unsplit
+from zeropp_jax._roles import Role
+from zeropp_jax._tree import PyTree, entries, named_arrays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,20 +36,27 @@ class Plan:
     rules: Sequence[Rule] = ()
     strict: bool = False
     force_codecs: bool = False
-    node_axis: str = "node"
-    local_axis: str = "local"
+    node_axis: str | None = "node"
+    local_axis: str | None = "local"
+    replica_axis: str | None = None
+    batch_dim: int = 0
 
     def __post_init__(self) -> None:
         for name in ("rules", "quantized_gradients"):
             if isinstance(getattr(self, name), list):  # A plan is hashable.
                 object.__setattr__(self, name, tuple(getattr(self, name)))
-        Grid(self.mesh, self.node_axis, self.local_axis)
+        check_axes(self.mesh, self.node_axis, self.local_axis, self.replica_axis)
         _check_values(self)
         _check_combination(self)
 
     @functools.cached_property
     def _grid(self) -> Grid:
-        return Grid(self.mesh, self.node_axis, self.local_axis)
+        node = None if self.node_axis == self.replica_axis else self.node_axis
+        return Grid(self.mesh, node, self.local_axis, self.replica_axis)
+
+    @functools.cached_property
+    def _splits(self) -> UserSplits:
+        return UserSplits(self._grid)
 
     @functools.cached_property
     def _warned(self) -> set[Any]:
@@ -62,31 +66,39 @@ class Plan:
     @property
     def _weight_codec(self) -> Codec | None:
         given = self.quantized_weights
-        return _WEIGHT_RECIPE if given is True else given or None
+        return WEIGHT_RECIPE if given is True else given or None
 
     @property
     def _gradient_codecs(self) -> CodecPair:
         given = self.quantized_gradients
-        return _GRADIENT_RECIPE if given is True else given or (None, None)
+        return GRADIENT_RECIPE if given is True else given or (None, None)
 
-    def _compute_dtype_of(self, leaf: Any) -> jnp.dtype:
+    def _quantizes(self, path: str, *, small: bool) -> bool:
+        ruling = ruled(self.rules, path, "quantize")
+        return not small if ruling is None else bool(ruling)
+
+    def _compute_dtype_of(self, leaf: Any, role: Role) -> jnp.dtype:
         dtype: Any = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
-        if self.compute_dtype is None or not jnp.issubdtype(dtype, jnp.floating):
-            return dtype
-        return jnp.dtype(self.compute_dtype)
+        casts = role is not Role.VERBATIM and jnp.issubdtype(dtype, jnp.floating)
+        return jnp.dtype(self.compute_dtype) if casts and self.compute_dtype is not None else dtype
+
+    def _whole(self, path: str, leaf: Any) -> Layout:
+        return unsplit(self._grid, leaf.shape, self._splits.of(path, leaf.shape))
 
     def _layout(self, path: str, leaf: Any) -> Layout:
         if self.stage == 0 or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            return Layout(leaf.shape, self._grid.local_size, self._grid.nodes)
-        return place(self._grid, self.rules, path, leaf.shape)
+            return self._whole(path, leaf)
+        return place(self._whole(path, leaf), self.rules, path)
 
-    def _shardings(self, tree: PyTree) -> list[NamedSharding]:
+    def _specs(self, tree: PyTree) -> list[PartitionSpec]:
         """Where each array in a tree of parameters, gradients or optimizer state belongs."""
-        layouts = (self._layout(path, leaf) for path, leaf in named_arrays(tree))
-        return [self._grid.sharding(layout.spec(self._grid)) for layout in layouts]
+        return [self._layout(path, leaf).spec for path, leaf in named_arrays(tree)]
 
-    def _check_rules(self, params: PyTree) -> None:
-        check_rules(self._grid, self.rules, {path: x.shape for path, x in named_arrays(params)})
+    def _accept(self, params: PyTree, *, in_use: bool = False) -> None:
+        """Notes the user's own splits of some parameters, and checks the rules against them."""
+        self._splits.note(params, required_size=self.min_shard_size if in_use else math.inf)
+        wholes = {x.path: self._whole(x.path, x.array) for x in entries(params) if not x.is_scale}
+        check_rules(self.rules, wholes)
 
 
 def _check_values(plan: Plan) -> None:
@@ -105,12 +117,7 @@ def _check_values(plan: Plan) -> None:
     pair = plan.quantized_gradients
     require(
         "quantized_gradients",
-        isinstance(pair, bool)
-        or (
-            isinstance(pair, tuple)
-            and len(pair) == 2
-            and all(isinstance(codec, Codec | None) for codec in pair)
-        ),
+        isinstance(pair, bool) or is_codec_pair(pair),
         "True, False or a pair (in-node, cross-node), each a Codec or None",
     )
     for name in ("compute_dtype", "reduce_dtype"):
@@ -121,6 +128,7 @@ def _check_values(plan: Plan) -> None:
         type(plan.min_shard_size) is int and plan.min_shard_size >= 0,
         "a whole number of elements, 0 or more",
     )
+    require("batch_dim", type(plan.batch_dim) is int and plan.batch_dim >= 0, "0 or more")
     require(
         "rules",
         isinstance(plan.rules, tuple) and all(isinstance(rule, Rule) for rule in plan.rules),

@@ -10,13 +10,16 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 import pallas_kernels
+from zeropp_jax._call import Call, Leaf, is_idle
 from zeropp_jax._collectives import Level, Route
+from zeropp_jax._graph import Graph
 from zeropp_jax._interpreter import received_bytes
+from zeropp_jax._layout import Layout
 from zeropp_jax._plan import Plan
+from zeropp_jax._roles import Role
 from zeropp_jax._routing import is_small
 from zeropp_jax._tree import PyTree, split_arrays
 from zeropp_jax._wire import Packed
-from zeropp_jax._wrap import Call, Leaf, is_idle
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,11 +57,14 @@ class Report:
     Attributes:
       stage: The plan's stage.
       nodes: The number of nodes.
-      local_size: The number of devices in a node.
+      local_size: The number of devices in a node that share the batch.
+      replicas: The number of copies of the state, along `replica_axis`.
+      other_axes: The sizes of the user's own mesh axes, which count as inside a node.
       backend: The kernels that the codecs run on: `"mosaic_gpu"` or `"xla"`.
       options: For each ZeRO++ option, `"off"`, its setting, or `"inactive"` and the reason.
       leaves: Each parameter.
-      parameter_bytes: One device's masters. Gradients, and each optimizer moment, take the same.
+      parameter_bytes: One device's masters.
+      trained_bytes: Those that are trained. Gradients, and each optimizer moment, take the same.
       weight_copy_bytes: One device's compute copies, kept from the forward to the backward pass.
       gradient_buffer_bytes: One device's partial gradients, kept until all uses are summed.
       cross_node_bytes: What enters one node from the others in a step.
@@ -68,10 +74,13 @@ class Report:
     stage: int
     nodes: int
     local_size: int
+    replicas: int
+    other_axes: dict[str, int]
     backend: str
     options: dict[str, str]
     leaves: tuple[LeafReport, ...]
     parameter_bytes: int
+    trained_bytes: int
     weight_copy_bytes: int
     gradient_buffer_bytes: int
     cross_node_bytes: int
@@ -98,17 +107,17 @@ class Report:
         totals = [
             *self.options.items(),
             ("kernels", self.backend),
-            (
-                "masters, per device",
-                f"{_bytes(self.parameter_bytes)}; gradients and each moment too",
-            ),
+            ("masters, per device", _bytes(self.parameter_bytes)),
+            ("gradients and each moment, per device", _bytes(self.trained_bytes)),
             ("weight copies, per device", _bytes(self.weight_copy_bytes)),
             ("gradient buffers, per device", _bytes(self.gradient_buffer_bytes)),
             ("in-node traffic, per node and step", bound + _bytes(self.in_node_bytes)),
             ("cross-node traffic, per node and step", bound + _bytes(self.cross_node_bytes) + bits),
         ]
+        axes = {"nodes": self.nodes, "local": self.local_size} | self.other_axes
         title = (
-            f"ZeRO stage {self.stage} on {self.nodes} x {self.local_size} devices (nodes x local), "
+            f"ZeRO stage {self.stage} on {_times(tuple(axes.values()))} devices "
+            f"({' x '.join(axes)}), {f'{self.replicas} replicas, ' * (self.replicas > 1)}"
             f"{self.parameters:,} parameters"
         )
         return "\n\n".join([title, _table(leaves), _table(totals)])
@@ -117,38 +126,48 @@ class Report:
 
 
 def report(
-    plan: Plan, f: Callable[..., Any], params: PyTree, /, *args: Any, **kwargs: Any
+    plan: Plan,
+    f: Callable[..., Any],
+    trainable: Any,
+    params: PyTree,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Report:
     grid = plan._grid
+    plan._splits.note(Graph(params).pure)
+    graph = Graph((params, args, kwargs))
+    arrays, rebuild = split_arrays(graph.pure)
     leaves: list[Leaf] = []
-    masters, rebuild_params = split_arrays(params)
-    others, rebuild_others = split_arrays((args, kwargs))
 
-    def loss(masters: list[Any], others: list[Any]) -> jax.Array:
-        args, kwargs = rebuild_others(others)
-        call = Call(plan, f, rebuild_params(masters), *args, **kwargs)
+    def step(arrays: list[Any]) -> Any:
+        call = Call(plan, f, trainable, *graph.merge(rebuild(arrays)))
         leaves[:] = call.leaves
-        out = call.run()
-        return jnp.sum(jax.tree.leaves(out)[0])
 
-    received = received_bytes(grid, jax.value_and_grad(loss, allow_int=True), masters, others)
-    routes = [leaf.route for leaf in leaves if leaf.route and not is_idle(plan)]
-    layouts = [plan._layout(leaf.path, leaf.array) for leaf in leaves]
+        def loss(trained: list[jax.Array]) -> jax.Array:
+            return jnp.sum(jax.tree.leaves(call.run(trained)[0])[0])
+
+        return jax.value_and_grad(loss)(call.trained) if call.trained else loss([])
+
+    devices = grid.local_size * grid.count(grid.others)
+    in_node, cross_node = (devices * n for n in received_bytes(grid, step, arrays))
+    routes = [leaf.route for leaf in leaves if leaf.route]
+    copies = sum(_shard_bytes(x.layout, x.copy) for x in leaves if x.copy is not None)
+    masters = [(x.role, _shard_bytes(plan._layout(x.path, x.array), x.array)) for x in leaves]
     return Report(
         stage=plan.stage,
         nodes=grid.nodes,
         local_size=grid.local_size,
+        replicas=grid.replicas,
+        other_axes={axis: grid.count([axis]) for axis in grid.others},
         backend=pallas_kernels.default_implementation(grid.mesh.devices.flat[0]),
         options=_options(plan, routes),
         leaves=tuple(_describe(plan, leaf) for leaf in leaves),
-        parameter_bytes=sum(
-            math.prod(layout.shard_shape) * leaf.array.dtype.itemsize
-            for leaf, layout in zip(leaves, layouts, strict=True)
-        ),
-        weight_copy_bytes=sum(map(_value_bytes, routes)),
+        parameter_bytes=sum(size for _, size in masters),
+        trained_bytes=sum(size for role, size in masters if role is Role.TRAINED),
+        weight_copy_bytes=copies + sum(map(_value_bytes, routes)),
         gradient_buffer_bytes=sum(map(_sink_bytes, routes)),
-        cross_node_bytes=received[grid.node] * grid.local_size,
-        in_node_bytes=received[grid.local] * grid.local_size,
+        cross_node_bytes=cross_node,
+        in_node_bytes=in_node,
     )
 
 
@@ -184,32 +203,39 @@ def _options(plan: Plan, routes: Sequence[Route]) -> dict[str, str]:
 
 def _describe(plan: Plan, leaf: Leaf) -> LeafReport:
     layout, usage = plan._layout(leaf.path, leaf.array), leaf.usage
-    route, fallbacks = (None, ()) if is_idle(plan) else (leaf.route, usage.fallbacks)
+    route, fallbacks = leaf.route, usage.fallbacks if usage and not is_idle(plan) else ()
     shards = math.prod(layout.parts)
     notes = [f"at {fallback}" for fallback in dict.fromkeys(map(str, fallbacks))]
-    if plan.stage > 0 and shards < plan._grid.size:
-        notes.append("replicated" if shards == 1 else f"{plan._grid.size // shards} copies")
-    if route is None:
+    sharers = plan._grid.size // plan._grid.replicas
+    if plan.stage > 0 and shards < sharers:
+        notes.append("replicated" if shards == 1 else f"{sharers // shards} copies")
+    if leaf.role is not Role.TRAINED:
+        notes.append("frozen" if leaf.copy is None else "frozen, with a lasting copy")
+    if route is None or usage is None:
         status = "local"
     else:
         formats = route.weights, route.in_node, route.cross_node
         status = "compressed" if any(isinstance(x, Packed) for x in formats) else "uncompressed"
         if is_small(plan, leaf.array, usage):
             notes.append("small")
-        elif plan.stage > 1 and route.sink > Level.SHARD:
+        elif plan.stage > 1 and route.sink:
             reused = usage.reused or usage.recurrent or usage.irregular
             why = "used more than once" if reused else "split across its layers"
             where = "device" if route.sink == Level.DEVICE else "node"
             notes.append(f"{why}, so kept whole in each {where}")
     return LeafReport(
         path=leaf.path,
-        shape=layout.shape,
-        spec=layout.spec(plan._grid),
-        shards=shards,
+        shape=leaf.array.shape,
+        spec=layout.spec,
+        shards=shards * math.prod(map(plan._grid.count, layout.kept)),
         status="fallback" if fallbacks else status,
         fallbacks=tuple(dict.fromkeys(fallback.operation for fallback in fallbacks)),
         note="; ".join(notes),
     )
+
+
+def _shard_bytes(layout: Layout, array: Any) -> int:
+    return math.prod(layout.shard_shape) * array.dtype.itemsize
 
 
 def _value_bytes(route: Route) -> int:
@@ -222,7 +248,7 @@ def _value_bytes(route: Route) -> int:
 
 
 def _sink_bytes(route: Route) -> int:
-    if route.sink == Level.SHARD:
+    if route.sink in (Level.SHARD, None):
         return 0
     layers = 1 if route.early else math.prod(route.layout.rows_shape[:-1])
     return math.prod(route.sink_shape) // layers * route.sum_dtype.itemsize

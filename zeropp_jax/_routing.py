@@ -4,15 +4,11 @@ import dataclasses
 import math
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
-from zeropp_jax._codec import Codec
-from zeropp_jax._collectives import Level, Route
+from zeropp_jax._collectives import Level, Route, make_route
 from zeropp_jax._interpreter import Usage
-from zeropp_jax._placement import ruled
+from zeropp_jax._layout import Layout
 from zeropp_jax._plan import Plan
-from zeropp_jax._wire import Format, Packed, Plain
+from zeropp_jax._roles import Role
 
 
 def is_small(plan: Plan, leaf: Any, usage: Usage) -> bool:
@@ -21,15 +17,17 @@ def is_small(plan: Plan, leaf: Any, usage: Usage) -> bool:
     return math.prod(layer) < plan.min_shard_size
 
 
-def choose_route(plan: Plan, path: str, leaf: Any, usage: Usage) -> Route:
-    grid = plan._grid
-    layout = dataclasses.replace(plan._layout(path, leaf), stack=usage.stack)
+def choose_route(
+    plan: Plan, path: str, leaf: Any, role: Role, layout: Layout, usage: Usage
+) -> Route:
+    layout = dataclasses.replace(layout, stack=usage.stack)
     small = is_small(plan, leaf, usage)
 
     value = Level.DEVICE if plan.stage < 3 else Level.SHARD
     sink = Level.DEVICE if plan.stage < 2 else Level.SHARD
     floor, early = Level.SHARD, usage.early or plan.stage < 3
-    if small or usage.irregular or layout.local_dim in layout.stack:
+    across_layers = layout.local_dim in layout.stack or any(layout.kept[d] for d in layout.stack)
+    if small or usage.irregular or across_layers:
         floor, early, layout = Level.DEVICE, True, dataclasses.replace(layout, stack=())
     elif usage.recurrent:
         floor = Level.DEVICE
@@ -38,33 +36,17 @@ def choose_route(plan: Plan, path: str, leaf: Any, usage: Usage) -> Route:
     early = early or layout.node_dim in layout.stack  # No layer can cross nodes by itself.
     value = max(value, floor, Level.NODE if plan.secondary_partition else Level.SHARD)
 
-    quantize = ruled(plan.rules, path, "quantize")
-    if quantize is None:
-        quantize = not small
-    dtype = plan._compute_dtype_of(leaf)
-    sum_dtype = jax.dtypes.canonicalize_dtype(jnp.promote_types(leaf.dtype, jnp.float32))
-    reduce_dtype = jnp.dtype(plan.reduce_dtype or dtype)
-
-    def wire_format(codec: Codec | None, travels: bool, plain: jnp.dtype) -> Format:
-        if codec and quantize and (travels or plan.force_codecs):
-            return Packed(codec)
-        return Plain(plain)
-
-    in_node, cross_node = plan._gradient_codecs
-    return Route(
-        grid,
+    quantize = role is not Role.VERBATIM and plan._quantizes(path, small=small)
+    trained = role is Role.TRAINED
+    route = make_route(
         layout,
-        dtype,
-        sum_dtype,
-        weights=wire_format(plan._weight_codec, layout.parts != (1, 1), dtype),
-        # A hop with no peers must not round the sums that pass through it.
-        in_node=wire_format(
-            in_node, grid.local_size > 1, reduce_dtype if grid.local_size > 1 else sum_dtype
-        ),
-        cross_node=wire_format(
-            cross_node, grid.nodes > 1, reduce_dtype if grid.nodes > 1 else sum_dtype
-        ),
-        value=value,
-        sink=max(sink, floor),
-        early=early,
+        leaf.dtype,
+        plan._compute_dtype_of(leaf, role),
+        plan._weight_codec if quantize else None,
+        plan._gradient_codecs if quantize and trained else (None, None),
+        reduce_dtype=plan.reduce_dtype,
+        force_codecs=plan.force_codecs,
+    )
+    return dataclasses.replace(
+        route, value=value, sink=max(sink, floor) if trained else None, early=early
     )

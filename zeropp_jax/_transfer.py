@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from zeropp_jax._mesh import Grid
+from zeropp_jax._grid import Grid
 
 
 def can_compare(grid: Grid) -> bool:

@@ -1,12 +1,31 @@
 """Pytrees that mix arrays with other leaves."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from zeropp_jax._flax import is_box
+from zeropp_jax._int8 import is_int8
+
 PyTree = Any
+
+
+class Entry(NamedTuple):
+    """An array in a tree.
+
+    Attributes:
+      path: Its keys. The key inside a Flax box is left out, as is that of an int8 weight's codes.
+      array: The array.
+      box: The Flax box round it, if there is one.
+      is_scale: Whether it is the scales of an int8 weight.
+    """
+
+    path: str
+    array: Any
+    box: Any = None
+    is_scale: bool = False
 
 
 def is_array(leaf: Any) -> bool:
@@ -19,7 +38,24 @@ def path_name(path: jax.tree_util.KeyPath) -> str:
 
 def named_arrays(tree: PyTree) -> list[tuple[str, Any]]:
     """The array leaves of `tree`, in order, with their paths."""
-    return [(path_name(path), x) for path, x in jax.tree.leaves_with_path(tree) if is_array(x)]
+    return [(entry.path, entry.array) for entry in entries(tree)]
+
+
+def entries(tree: PyTree) -> list[Entry]:
+    def visit(tree: PyTree, start: tuple[Any, ...], box: Any) -> Iterator[Entry]:
+        whole = lambda x: x is not box and (is_box(x) or is_int8(x))  # noqa: E731
+        for keys, x in jax.tree.leaves_with_path(tree, is_leaf=whole):
+            path = (*start, *keys[box is not None :])
+            if is_box(x):
+                yield from visit(x, path, x)
+            elif is_int8(x):
+                name = path_name(path)
+                yield Entry(name, x.codes, box)
+                yield Entry(f"{name}/scales".removeprefix("/"), x.scales, box, is_scale=True)
+            else:
+                yield Entry(path_name(path), x, box)
+
+    return [entry for entry in visit(tree, (), None) if is_array(entry.array)]
 
 
 def split_arrays(tree: PyTree) -> tuple[list[Any], Callable[[Iterable[Any]], PyTree]]:

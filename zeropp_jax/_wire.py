@@ -26,10 +26,10 @@ class Plain:
 
     def encode(self, rows: jax.Array) -> jax.Array:
         integer = jnp.dtype(f"uint{8 * self.dtype.itemsize}")
-        return lax.bitcast_convert_type(rows.astype(self.dtype), integer)
+        return rows.astype(self.dtype).view(integer)
 
     def decode(self, wire: jax.Array, dtype: DTypeLike) -> jax.Array:
-        return lax.bitcast_convert_type(wire, self.dtype).astype(dtype)
+        return wire.view(self.dtype).astype(dtype)
 
     def decode_sum(self, wire: jax.Array, dtype: DTypeLike) -> jax.Array:
         return self.decode(wire, dtype).sum(0)

@@ -1,13 +1,13 @@
 """The plan as users see it."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import optax
 from jax.sharding import Mesh
 
-from zeropp_jax import _compat, _optimizer, _report, _state, _wrap
+from zeropp_jax import _compat, _frozen, _loading, _optimizer, _report, _state, _wrap
 from zeropp_jax._plan import Plan
 from zeropp_jax._tree import PyTree
 
@@ -36,8 +36,13 @@ class Zero(Plan):
       strict: Whether a fallback that costs traffic raises `FallbackError` instead of warning.
       force_codecs: Whether to quantize on hops that have no peers too, to try out on one device or
         one node what the codecs cost in time and accuracy.
-      node_axis: The mesh axis that runs across nodes.
-      local_axis: The mesh axis that runs inside a node.
+      node_axis: The mesh axis that runs across nodes, or `None` if there is none.
+      local_axis: The same inside a node. Axes that the plan does not name are the user's, such as
+        a tensor-parallel one: each leaf keeps its split along them.
+      replica_axis: An axis across nodes along which state is copied instead of sharded (HSDP,
+        MiCS). It may be `node_axis` itself.
+      batch_dim: The dimension of a batch that has its rows: 1 for time-major input. An array with
+        too few dimensions has them in its last.
 
     Example:
       >>> import jax, jax.numpy as jnp, zeropp_jax as zpp
@@ -59,23 +64,70 @@ class Zero(Plan):
         return cls(mesh, **(options | overrides))
 
     def init(self, init_fn: Callable[..., PyTree], /, *args: Any, **kwargs: Any) -> PyTree:
-        """The result of `init_fn(*args, **kwargs)`, made in shards and never whole on a device."""
+        """The result of `init_fn(*args, **kwargs)`, made in shards and never whole on a device.
+
+        It may be any pytree, or an NNX module.
+        """
         return _state.init(self, init_fn, args, kwargs)
 
     def shard_params(self, params: PyTree) -> PyTree:
-        """Existing parameters, with the same tree, shapes and values, as sharded masters."""
+        """Existing parameters, with the same tree, shapes and values, as sharded masters.
+
+        An NNX module comes back as a new one.
+        """
         return _state.shard_params(self, params)
+
+    def load_safetensors(
+        self,
+        path: str | os.PathLike[str],
+        like: PyTree,
+        *,
+        source: Callable[[str], Any] | None = None,
+        ignore: Sequence[str] = (),
+    ) -> PyTree:
+        """Pretrained weights as sharded masters. The host holds one tensor at a time.
+
+        Args:
+          path: A safetensors file, the JSON index of several, or a folder with either.
+          like: A tree or an NNX module with the shapes and dtypes to load. It may be abstract.
+          source: Says where the leaf with a given path comes from: a tensor's name; a pair of a
+            name and a function to apply to that NumPy array, such as `np.transpose`; a list of
+            those, to stack; or `None`, to keep the leaf of `like`. By default, the tensor that is
+            named as the path is, with slashes or with dots.
+          ignore: Shell-style patterns for tensors that no leaf needs. Any other is an error.
+        """
+        return _loading.load(self, path, like, source, ignore)
+
+    def quantize_frozen(self, params: PyTree, trainable: Any) -> PyTree:
+        """`params`, with an `Int8Weight` for each large matrix that `trainable` does not select.
+
+        Wrapped functions see those as ordinary arrays. They travel as they are stored.
+        """
+        return _frozen.quantize_frozen(self, params, trainable)
+
+    def init_weight_copy(self, params: PyTree, *, trainable: Any = None) -> _frozen.WeightCopy:
+        """A copy of frozen weights that stays in each node, for `f(..., weight_copy=copy)`.
+
+        It holds the leaves that `trainable` does not select, or without that, all of them. A
+        wrapped function reads its frozen leaves there, so they never cross nodes again. If their
+        masters change, its results are NaN until it gets a new copy.
+        """
+        return _frozen.init_weight_copy(self, params, trainable)
 
     def shard_batch(self, batch: PyTree) -> PyTree:
         """This process's rows as part of a global batch, split over all devices.
 
-        The first dimension of each array must be a multiple of this process's device count.
+        This process's devices must be able to share each array's rows equally.
         All processes pass the same shapes. Scalars are replicated, so they pass the same ones.
         """
-        return _state.shard_batch(self._grid, batch)
+        return _state.shard_batch(self._grid, batch, self.batch_dim)
 
     def shard_optimizer(
-        self, tx: optax.GradientTransformation, *, replicate_updates: bool = False
+        self,
+        tx: optax.GradientTransformation,
+        *,
+        replicate_updates: bool = False,
+        trainable: Any = None,
     ) -> optax.GradientTransformationExtraArgs:
         """`tx`, with the same state tree and results, and with its state sharded from `init` on.
 
@@ -83,37 +135,52 @@ class Zero(Plan):
           tx: Any Optax transformation: a whole chain, or one link of one.
           replicate_updates: Whether every device gets the whole update. That alone is ZeRO-1 for a
             loop that keeps replicated parameters.
+          trainable: A mask, as for `wrap`. Frozen leaves, like integer ones, get no state and
+            updates of zero.
         """
-        return _optimizer.shard_optimizer(self, tx, replicate_updates)
+        return _optimizer.shard_optimizer(self, tx, replicate_updates, trainable)
 
-    def wrap(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap(self, loss_fn: Callable[..., Any], trainable: Any = None) -> Callable[..., Any]:
         """The same function of `(params, batch, *rest)`, fetching weights as this plan says.
 
         It keeps its single-device meaning, and may return any pytree. Use it for evaluation, or
-        under `jax.grad`.
+        under `jax.grad` or `nnx.value_and_grad`. What it changes in NNX objects is kept.
+
+        Args:
+          loss_fn: Single-device code.
+          trainable: The leaves that have gradients, by default all parameters: a tree of booleans
+            or a function that makes one, as in `optax.masked`, or an NNX filter.
         """
-        return _wrap.wrap(self, loss_fn)
+        return _wrap.wrap(self, loss_fn, trainable)
 
     def value_and_grad(
-        self, loss_fn: Callable[..., Any], *, has_aux: bool = False
+        self, loss_fn: Callable[..., Any], *, has_aux: bool = False, trainable: Any = None
     ) -> Callable[..., tuple[Any, PyTree]]:
-        """As `jax.value_and_grad` of `wrap(loss_fn)`. Gradients are sharded like the parameters."""
-        return _wrap.value_and_grad(self, loss_fn, has_aux)
+        """As `jax.value_and_grad` of `wrap(loss_fn)`. Gradients are sharded like the parameters.
+
+        A frozen leaf's is zero, and an integer or non-array leaf's `None`. For an NNX module they
+        are the state of its trained Variables, as `nnx.value_and_grad` returns them.
+        """
+        return _wrap.value_and_grad(self, loss_fn, has_aux, trainable)
 
     def report(
-        self, loss_fn: Callable[..., Any], params: PyTree, /, *args: Any, **kwargs: Any
+        self,
+        loss_fn: Callable[..., Any],
+        params: PyTree,
+        /,
+        *args: Any,
+        trainable: Any = None,
+        **kwargs: Any,
     ) -> _report.Report:
         """What a step on `loss_fn(params, batch, *rest)` holds and sends. Arrays may be abstract.
 
         Nothing is compiled or run. If `loss_fn` returns several values, the first is the loss.
         """
-        return _report.report(self, loss_fn, params, *args, **kwargs)
+        return _report.report(self, loss_fn, trainable, params, args, kwargs)
 
     def abstract(self, tree: PyTree) -> PyTree:
         """Parameters or optimizer state as `ShapeDtypeStruct`s with this plan's shardings."""
-        return _state.map_placed(
-            self, lambda x, to: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=to), tree
-        )
+        return _state.abstract(self, tree)
 
     @property
     def compiler_options(self) -> dict[str, Any]:

@@ -4,9 +4,9 @@
 resulting `Usage` of each leaf into a route, and `execution` then carries the decisions out.
 """
 
-from zeropp_jax._interpreter.batch import has_rows
+from zeropp_jax._interpreter.batch import row_dim
 from zeropp_jax._interpreter.program import Program
 from zeropp_jax._interpreter.traffic import received_bytes
 from zeropp_jax._interpreter.usage import Fallback, Usage
 
-__all__ = ["Fallback", "Program", "Usage", "has_rows", "received_bytes"]
+__all__ = ["Fallback", "Program", "Usage", "received_bytes", "row_dim"]

@@ -1,16 +1,18 @@
 """The decisions that analysis hands to execution, one for each equation."""
 
 import dataclasses
+from collections.abc import Mapping
 
-from zeropp_jax._interpreter.primitives import OperandDims
+from zeropp_jax._interpreter.operation import Step
+from zeropp_jax._interpreter.parallel import OperandDims
 
 
 @dataclasses.dataclass(frozen=True)
 class Bind:
-    """Leave the operation to XLA. Weights among its operands are computed from their masters.
+    """Leave the operation to XLA, and with it the gradients of any weights among its operands.
 
     Attributes:
-      gather: Whether those are gathered first, or stay sharded.
+      gather: Whether those are gathered first, or computed from their masters and stay sharded.
     """
 
     gather: bool = True
@@ -18,7 +20,9 @@ class Bind:
 
 @dataclasses.dataclass(frozen=True)
 class Defer:
-    """The result is still a weight: apply the operation after the fetch."""
+    """The results are still weights: apply each one's steps after the fetch."""
+
+    steps: list[list[Step]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,15 +42,17 @@ class Island:
 
 @dataclasses.dataclass(frozen=True)
 class Enter:
-    """Interpret the body of a `jit`, `remat` or `scan`.
+    """Interpret the bodies of a `jit`, `remat`, `scan`, `cond` or `while`.
 
     Attributes:
-      body: The action for each of its equations.
+      bodies: For each of them, the action for each equation.
       gathered: The operands that cannot enter as weights.
+      passed: The results that are a weight among the operands, and which one.
     """
 
-    body: tuple["Action", ...]
+    bodies: tuple[tuple["Action", ...], ...]
     gathered: frozenset[int] = frozenset()
+    passed: Mapping[int, int] = dataclasses.field(default_factory=dict)
 
 
 Action = Bind | Defer | Pick | Island | Enter

@@ -2,21 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 from jax.extend import core, source_info_util
-from jax.extend.core import primitives
 
 from zeropp_jax._compat import open_jaxpr, scan_arity
+from zeropp_jax._explicit import is_explicit, typed_as, untyped
+from zeropp_jax._grid import Grid
 from zeropp_jax._interpreter.actions import Action, Bind, Defer, Enter, Island, Pick
-from zeropp_jax._interpreter.expression import Deferred, Expression, Operation, linearize, unstack
+from zeropp_jax._interpreter.expression import Deferred, Expression, linearize, unstack
 from zeropp_jax._interpreter.island import run_island
+from zeropp_jax._interpreter.operation import Step, squeeze
 from zeropp_jax._interpreter.primitives import shape_of, static_indices
 from zeropp_jax._interpreter.weight import Weight
-from zeropp_jax._mesh import Grid
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,80 +46,126 @@ class Execution:
             with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
                 results = self._apply(eqn, action, read(eqn.invars))
             values.update(zip(eqn.outvars, results, strict=True))
-        return read(jaxpr.outvars)
+        return self._untyped(read(jaxpr.outvars))
 
-    def from_masters(self, values: Sequence[Any], *, gather: bool) -> list[Any]:
-        """`values`, with each expression computed from its masters by XLA: exact, uncompressed."""
-
-        def array(x: Any) -> Any:
-            if not isinstance(x, Weight):
-                return x
-            x = x.master if x.master.dtype == x.dtype else x.master.astype(x.dtype)
-            # Left to itself, XLA may split the activations like the weight instead.
-            return lax.with_sharding_constraint(x, self.grid.sharding(jax.P())) if gather else x
-
+    def arrays(self, values: Sequence[Any], *, gather: bool) -> list[Any]:
+        """`values`, with each expression computed by XLA, from gathered weights or from masters."""
         recipe, inputs = linearize(values)
-        return recipe([array(x) for x in inputs])
+        return recipe(
+            [x.as_array(self.grid, gather) if isinstance(x, Weight) else x for x in inputs]
+        )
+
+    def _untyped(self, values: list[Any]) -> list[Any]:
+        return [untyped(self.grid, x) for x in values] if is_explicit(self.grid) else values
 
     def _apply(self, eqn: core.JaxprEqn, action: Action, operands: list[Any]) -> Sequence[Any]:
+        if isinstance(action, Bind):
+            return self._bind(eqn, self.arrays(operands, gather=action.gather))
+        operands = self._untyped(operands)
         match action:
-            case Bind(gather):
-                operands = self.from_masters(operands, gather=gather)
-                with eqn.ctx.manager:
-                    out = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-                return out if eqn.primitive.multiple_results else [out]
-            case Defer():
-                return [Deferred(Operation.of(eqn.primitive, eqn.params), tuple(operands))]
+            case Defer(steps):
+                return [_defer(chain, operands) for chain in steps]
             case Pick(dim):
                 return _pick(eqn, dim, operands)
             case Island():
                 return [run_island(self.grid, eqn, action, operands, self.refetch)]
-            case Enter(body) if eqn.primitive is primitives.jit_p:
-                return self.run(eqn.params["jaxpr"], body, operands)
-            case Enter(body) if eqn.primitive is primitives.remat_p:
-                return self._remat(eqn, body, operands)
+            case Enter(bodies) if eqn.primitive.name == "jit":
+                return self.run(eqn.params["jaxpr"], bodies[0], operands)
             case Enter():
-                return self._scan(eqn, action, operands)
+                return self._enter(eqn, action, operands)
 
-    def _body(self, eqn: core.JaxprEqn, body: Sequence[Action], inputs: list[Any]) -> list[Any]:
-        return self.from_masters(self.run(eqn.params["jaxpr"], body, inputs), gather=True)
+    def _bind(self, eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        with eqn.ctx.manager:
+            if is_explicit(self.grid):
+                pairs = zip(operands, eqn.invars, strict=True)
+                operands = [typed_as(self.grid, x, var.aval) for x, var in pairs]
+            out = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+        return out if eqn.primitive.multiple_results else [out]
 
-    def _remat(self, eqn: core.JaxprEqn, body: Sequence[Action], operands: list[Any]) -> list[Any]:
-        policy, prevent_cse = eqn.params["policy"], eqn.params["prevent_cse"]
+    def _enter(self, eqn: core.JaxprEqn, action: Enter, operands: list[Any]) -> list[Any]:
+        """Inside JAX's control flow, `None` takes the place of each weight that is only passed."""
+        for i in action.gathered:
+            (operands[i],) = self.arrays([operands[i]], gather=True)
+        kinds = {"cond": self._cond, "scan": self._scan, "while": self._while}
+        results = kinds.get(eqn.primitive.name, self._remat)(eqn, action, operands)
+        return [operands[action.passed[i]] if x is None else x for i, x in enumerate(results)]
+
+    def _body(
+        self, jaxpr: Any, body: Sequence[Action], passed: Collection[int], inputs: list[Any]
+    ) -> list[Any]:
+        return self.arrays(_without(self.run(jaxpr, body, inputs), passed), gather=True)
+
+    def _remat(self, eqn: core.JaxprEqn, action: Enter, operands: list[Any]) -> list[Any]:
+        jaxpr, policy, prevent_cse = (eqn.params[x] for x in ("jaxpr", "policy", "prevent_cse"))
         inner = dataclasses.replace(self, refetch=False)
         return jax.checkpoint(
-            functools.partial(inner._body, eqn, body, operands),
+            functools.partial(inner._body, jaxpr, action.bodies[0], action.passed, operands),
             policy=policy and _without_weights(policy),
             prevent_cse=any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse,
         )()
 
-    def _scan(self, eqn: core.JaxprEqn, action: Enter, operands: list[Any]) -> list[Any]:
-        for i in action.gathered:
-            (operands[i],) = self.from_masters([operands[i]], gather=True)
-        consts, carried = scan_arity(eqn)
-        stacks = [
-            unstack(x, 0) if isinstance(x, Expression) else (x, lambda x: x)
-            for x in operands[consts + carried :]
+    def _cond(self, eqn: core.JaxprEqn, action: Enter, operands: list[Any]) -> list[Any]:
+        branches = [
+            functools.partial(self._body, jaxpr, body, action.passed, operands[1:])
+            for jaxpr, body in zip(eqn.params["branches"], action.bodies, strict=True)
         ]
+        return lax.switch(operands[0], branches)
+
+    def _scan(self, eqn: core.JaxprEqn, action: Enter, operands: list[Any]) -> list[Any]:
+        consts, carried = scan_arity(eqn)
+        start, scanned = operands[consts : consts + carried], operands[consts + carried :]
+        stacks = [unstack(x, 0) if isinstance(x, Expression) else (x, None) for x in scanned]
         inner = dataclasses.replace(self, refetch=True)
 
         def step(carry: list[Any], layers: list[Any]) -> tuple[list[Any], list[Any]]:
-            layers = [finish(layer) for (_, finish), layer in zip(stacks, layers, strict=True)]
-            results = inner._body(eqn, action.body, [*operands[:consts], *carry, *layers])
+            inputs = [*operands[:consts], *_filled(carry, start)]
+            for (_, finish), layer in zip(stacks, layers, strict=True):
+                ndim = len(shape_of(eqn.invars[len(inputs)]))
+                inputs.append(_defer([squeeze(ndim, 0)], [finish(layer)]) if finish else layer)
+            results = inner._body(eqn.params["jaxpr"], action.bodies[0], action.passed, inputs)
             return results[:carried], results[carried:]
 
         carry, stacked = lax.scan(
             step,
-            operands[consts : consts + carried],
+            _without(start, action.passed),
             [layers for layers, _ in stacks],
             **{name: eqn.params[name] for name in ("length", "reverse", "unroll")},
         )
         return [*carry, *stacked]
 
+    def _while(self, eqn: core.JaxprEqn, action: Enter, operands: list[Any]) -> list[Any]:
+        first, params = eqn.params["cond_nconsts"], eqn.params
+        consts = first + params["body_nconsts"]
+        start, (test, body) = operands[consts:], action.bodies
+
+        def goes_on(carry: list[Any]) -> jax.Array:
+            inputs = [*operands[:first], *_filled(carry, start)]
+            return self._body(params["cond_jaxpr"], test, (), inputs)[0]
+
+        def step(carry: list[Any]) -> list[Any]:
+            inputs = [*operands[first:consts], *_filled(carry, start)]
+            return self._body(params["body_jaxpr"], body, action.passed, inputs)
+
+        return lax.while_loop(goes_on, step, _without(start, action.passed))
+
+
+def _without(values: Sequence[Any], passed: Collection[int]) -> list[Any]:
+    return [None if i in passed else x for i, x in enumerate(values)]
+
+
+def _filled(carry: Sequence[Any], start: Sequence[Any]) -> list[Any]:
+    return [first if x is None else x for x, first in zip(carry, start, strict=True)]
+
+
+def _defer(steps: Sequence[Step], operands: Sequence[Any]) -> Any:
+    for step in steps:
+        operands = [Deferred(step, tuple(operands))]
+    return operands[0]
+
 
 def _pick(eqn: core.JaxprEqn, dim: int, operands: list[Any]) -> list[Expression]:
     layers, finish = unstack(operands[0], dim)
-    params = {"new_sizes": shape_of(eqn.outvars[0]), "dimensions": None, "sharding": None}
+    last = [squeeze(len(shape_of(eqn.invars[0])), dim)] * (eqn.primitive.name == "unstack")
     results: list[Expression] = []
     for entry in static_indices(eqn, dim):
         if entry is None:
@@ -130,8 +177,7 @@ def _pick(eqn: core.JaxprEqn, dim: int, operands: list[Any]) -> list[Expression]
             )
         else:
             take = functools.partial(lax.index_in_dim, index=entry, keepdims=False)
-        layer = finish(jax.tree.map(take, layers))
-        results.append(Deferred(Operation.of(lax.reshape_p, params), (layer,)))
+        results.append(_defer(last, [finish(jax.tree.map(take, layers))]))
     return results
 
 

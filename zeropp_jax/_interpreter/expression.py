@@ -1,36 +1,22 @@
 """Operations on weights that wait until the weights have been fetched."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
-from jax import lax
-from jax.extend import core
+import jax
+import jax.numpy as jnp
 
+from zeropp_jax._interpreter.operation import Lane, Step, expand
 from zeropp_jax._interpreter.weight import Weight
-
-
-@dataclasses.dataclass(frozen=True)
-class Operation:
-    """A primitive with its parameters, less the shardings, which hold only outside an island."""
-
-    primitive: core.Primitive
-    params: tuple[tuple[str, Any], ...]
-
-    @classmethod
-    def of(cls, primitive: core.Primitive, params: dict[str, Any]) -> Self:
-        items = ((k, None if k.endswith("sharding") else v) for k, v in params.items())
-        return cls(primitive, tuple(items))
-
-    def __call__(self, *operands: Any) -> Any:
-        return self.primitive.bind(*operands, **dict(self.params))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Deferred:
-    """An operation whose operands are weights, other deferred operations and constants."""
+    """A step whose operands are weights, other deferred steps and constants."""
 
-    operation: Callable[..., Any]
+    step: Step
     operands: tuple[Any, ...]
 
 
@@ -75,26 +61,53 @@ def linearize(expressions: Sequence[Any]) -> tuple[Recipe, list[Any]]:
         return tuple(position[id(node)] for node in nodes)
 
     recipe = Recipe(
-        tuple((step.operation, positions(step.operands)) for step in steps.values()),
+        tuple((node.step.operation, positions(node.operands)) for node in steps.values()),
         positions(expressions),
     )
     return recipe, list(inputs.values())
 
 
-def unstack(stack: Expression, dim: int) -> tuple[Weight, Callable[[Weight], Expression]]:
-    """Moves the slicing of one weight along `dim` before its elementwise steps and transposes.
+def unstack(stack: Expression, dim: int) -> tuple[list[Any], Callable[[list[Any]], Expression]]:
+    """Moves the slicing of an expression along `dim` before all its steps.
 
     Returns:
-      The weight's layers, and a function from one of them to that slice of `stack`.
+      The weights and constants that vary along `dim`, each with its entries along a first axis,
+      and a function from one entry of each to that entry of `stack`. There `dim` has size 1.
     """
-    if isinstance(stack, Weight):
-        return stack.layers(dim), Weight.ready
-    operation, operands = stack.operation, stack.operands
-    (at,) = (i for i, operand in enumerate(operands) if isinstance(operand, Expression))
-    if isinstance(operation, Operation) and operation.primitive is lax.transpose_p:
-        permutation = dict(operation.params)["permutation"]
-        dim = permutation[dim]
-        rest = tuple(d - (d > dim) for d in permutation if d != dim)
-        operation = Operation.of(lax.transpose_p, {"permutation": rest})
-    layers, inner = unstack(operands[at], dim)
-    return layers, lambda w: Deferred(operation, (*operands[:at], inner(w), *operands[at + 1 :]))
+    stacks: dict[Hashable, Any] = {}
+
+    def visit(node: Any, dim: int, windows: tuple[slice, ...], made: dict[Hashable, Any]) -> Any:
+        key = id(node), dim, str(windows)
+        if key in made:
+            return made[key]
+        if isinstance(node, Deferred):
+            lane = node.step.lanes[dim]
+            windows = windows if lane.window == slice(None) else (lane.window, *windows)
+            operands = (
+                x if d is None else visit(x, d, windows, made)
+                for x, d in zip(node.operands, lane.dims, strict=True)
+            )
+            lanes = {**node.step.lanes, dim: Lane(lane.dims)}
+            made[key] = Deferred(Step(node.step.operation.resized(dim, 1), lanes), tuple(operands))
+        else:
+            layers = node.layers(dim) if isinstance(node, Weight) else jnp.moveaxis(node, dim, 0)
+            for window in windows:
+                layers = jax.tree.map(operator.itemgetter(window), layers)
+            stacks[key], made[key] = (layers, dim), None
+        return made[key]
+
+    def finish(layers: list[Any]) -> Expression:
+        made = {
+            key: _with_dim(layer, dim)
+            for (key, (_, dim)), layer in zip(stacks.items(), layers, strict=True)
+        }
+        return visit(stack, dim, (), made)
+
+    visit(stack, dim, (), {})
+    return [layers for layers, _ in stacks.values()], finish
+
+
+def _with_dim(layer: Any, dim: int) -> Any:
+    if isinstance(layer, Weight):
+        return Deferred(expand(layer.master.shape, dim), (layer.ready(),))
+    return jnp.expand_dims(layer, dim)

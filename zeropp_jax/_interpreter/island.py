@@ -6,14 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
 from zeropp_jax._collectives import Level, Route
+from zeropp_jax._grid import Grid
 from zeropp_jax._interpreter.actions import Island
-from zeropp_jax._interpreter.expression import Expression, Operation, Recipe, linearize
+from zeropp_jax._interpreter.expression import Expression, Recipe, linearize
+from zeropp_jax._interpreter.operation import Operation
+from zeropp_jax._interpreter.primitives import shape_of
 from zeropp_jax._interpreter.weight import Weight, fetch
-from zeropp_jax._mesh import Grid
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,15 +45,11 @@ class _Signature:
 def run_island(
     grid: Grid, eqn: core.JaxprEqn, split: Island, operands: Sequence[Any], refetch: bool
 ) -> jax.Array:
-    params = dict(eqn.params)
-    if eqn.primitive is lax.broadcast_in_dim_p:
-        shape = list(params["shape"])
-        shape[split.result_dim] //= grid.size
-        params["shape"] = tuple(shape)
+    rows = shape_of(eqn.outvars[0])[split.result_dim] // grid.size
     recipe, inputs = linearize([x for x in operands if isinstance(x, Expression)])
     signature = _Signature(
         grid,
-        Operation.of(eqn.primitive, params),
+        Operation.of(eqn.primitive, eqn.params).resized(split.result_dim, rows),
         split,
         recipe,
         routes=tuple(x.route if isinstance(x, Weight) else None for x in inputs),
@@ -88,7 +87,7 @@ def _island(
             if not lazy
         ],
     )
-    run = grid.per_device(per_device, in_specs, grid.rows(split.result_dim))
+    run = grid.per_rows(per_device, in_specs, grid.rows(split.result_dim))
     return run(values, sinks, activations)
 
 
@@ -104,6 +103,8 @@ def _compute(
         _own_rows(signature.grid, next(weights), dim) if lazy else next(others)
         for lazy, dim in zip(signature.lazy, signature.split.operand_dims, strict=True)
     ]
+    if signature.operation.primitive.name == "ragged_dot_general":
+        operands[2] = _own_groups(signature.grid, operands[2], len(operands[0]))
     return signature.operation(*operands)
 
 
@@ -112,6 +113,15 @@ def _own_rows(grid: Grid, weight: jax.Array, dim: int | None) -> jax.Array:
     if dim is None:
         return weight
     rows = weight.shape[dim] // grid.size
-    return lax.dynamic_slice_in_dim(
-        weight, lax.axis_index((grid.node, grid.local)) * rows, rows, dim
-    )
+    return lax.dynamic_slice_in_dim(weight, _position(grid) * rows, rows, dim)
+
+
+def _own_groups(grid: Grid, sizes: jax.Array, rows: int) -> jax.Array:
+    """How many of this device's rows are in each of a ragged product's consecutive groups."""
+    ends = jnp.clip(jnp.cumsum(sizes) - _position(grid) * rows, 0, rows)
+    return jnp.diff(ends, prepend=0).astype(sizes.dtype)
+
+
+def _position(grid: Grid) -> jax.Array:
+    """Which part of the batch this device has."""
+    return grid.per_others(lambda: lax.axis_index(grid.row_axes), (), jax.P())()

@@ -6,23 +6,54 @@ from typing import Any
 
 from jax.extend import core
 
-ELEMENTWISE = frozenset(
+from zeropp_jax._compat import open_jaxpr
+
+# These only say where an array should be.
+PLACEMENTS = frozenset({"device_put", "reshard", "sharding_constraint"})
+IDENTITIES = PLACEMENTS | {"copy", "name"}
+ELEMENTWISE = IDENTITIES | frozenset(
     """
-    abs add add_any and atan2 cbrt ceil clamp conj convert_element_type copy cos cosh div eq erf
-    erfc exp exp2 expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min mul name
-    ne neg not or pow real reduce_precision rem round rsqrt select_n sign sin sinh sqrt square
-    stop_gradient sub tan tanh
+    abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp conj
+    convert_element_type cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow
+    is_finite le lgamma log log1p logistic lt max min mul ne neg not or pow real reduce_precision
+    rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh
+    sqrt square stop_gradient sub tan tanh xor
     """.split()
 )
 REDUCTIONS = frozenset(
     "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum".split()
 )
+CUMULATIVE = frozenset({"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"})
+REPEATS = frozenset({"broadcast_in_dim", "tile"})
+PRODUCTS = frozenset({"conv_general_dilated", "dot_general", "ragged_dot_general"})
 # These keep each element on its device, so XLA can apply them to masters without moving any.
-IN_PLACE = ELEMENTWISE | REDUCTIONS | {"broadcast_in_dim", "squeeze", "transpose"}
-# These are cheap enough to apply to a fetched weight again at each use.
-DEFERRABLE = IN_PLACE | {"concatenate", "dynamic_slice", "gather", "pad", "reshape", "rev", "slice"}
+IN_PLACE = (
+    ELEMENTWISE | REDUCTIONS | {"broadcast_in_dim", "custom_jvp_call", "squeeze", "transpose"}
+)
+_DEFERRABLE = (IN_PLACE | CUMULATIVE | REPEATS | PRODUCTS) | frozenset(
+    "concatenate dynamic_slice gather pad reshape rev slice split stack unstack".split()
+)
 
-OperandDims = tuple[int | None, ...]
+
+def is_deferrable(eqn: core.JaxprEqn) -> bool:
+    """Whether each device can apply an operation to fetched weights, again at each use.
+
+    Its gradient must be linear in its result's, since each device has only a part of that. So a
+    `custom_jvp` can wait, and a `custom_vjp` cannot.
+    """
+    name = eqn.primitive.name
+    if name == "custom_jvp_call":
+        return len(eqn.outvars) == 1 and _is_plain(eqn.params["call_jaxpr"])
+    return name in _DEFERRABLE and (name != "device_put" or len(eqn.outvars) == 1)
+
+
+def _is_plain(jaxpr: Any) -> bool:
+    return all(
+        _is_plain(eqn.params["jaxpr"])
+        if eqn.primitive.name == "jit"
+        else eqn.primitive.name not in PLACEMENTS and is_deferrable(eqn)
+        for eqn in open_jaxpr(jaxpr)[0].eqns
+    )
 
 
 def shape_of(var: Any) -> tuple[int, ...]:
@@ -37,62 +68,35 @@ def bytes_of(var: Any) -> int:
     return size_of(var) * var.aval.dtype.itemsize
 
 
-def parallel_dims(eqn: core.JaxprEqn) -> dict[int, OperandDims]:
-    """The dimensions of the result along which an operation can be done in independent parts.
-
-    Each maps to the dimension of each operand that is split with it, or to `None` for an operand
-    that every part needs whole. Results depend on this being exact.
-    """
-    name, params = eqn.primitive.name, eqn.params
-    shapes = [shape_of(var) for var in eqn.invars]
-    if name in ELEMENTWISE or name == "concatenate":
-        return {
-            dim: tuple(dim if shape and shape[dim] == size else None for shape in shapes)
-            for dim, size in enumerate(shape_of(eqn.outvars[0]))
-            if name != "concatenate" or dim != params["dimension"]
-        }
-    if name == "broadcast_in_dim":
-        kept = {out: dim for dim, out in enumerate(params["broadcast_dimensions"])}
-        return {
-            out: (kept[out] if out in kept and shapes[0][kept[out]] == size else None,)
-            for out, size in enumerate(params["shape"])
-        }
-    if name == "dot_general":
-        contracted, shared = params["dimension_numbers"]
-        left, right = (
-            [dim for dim in range(len(shapes[i])) if dim not in (*contracted[i], *shared[i])]
-            for i in (0, 1)
-        )
-        free = [*((dim, None) for dim in left), *((None, dim) for dim in right)]
-        return dict(enumerate([*zip(*shared, strict=True), *free]))
-    if name == "conv_general_dilated" and params["batch_group_count"] == 1:
-        numbers = params["dimension_numbers"]
-        return {numbers.out_spec[0]: (numbers.lhs_spec[0], None)}
-    if name == "gather":
-        numbers = params["dimension_numbers"]
-        outs = (d for d in range(len(shape_of(eqn.outvars[0]))) if d not in numbers.offset_dims)
-        return {
-            out: (None, dim)
-            for dim, out in enumerate(outs)
-            if dim not in numbers.start_indices_batching_dims
-        }
-    return {}
+def placement_spec(eqn: core.JaxprEqn) -> Any:
+    """The `PartitionSpec` that one of the `PLACEMENTS` asks for, if it names one."""
+    params = eqn.params
+    target = params.get("sharding") or params.get("dst_sharding") or params["devices"][0]
+    return getattr(target, "spec", None)
 
 
 def indexed_dim(eqn: core.JaxprEqn) -> int | None:
     """The dimension from which an operation takes single entries, as `w[i]` does, if it is one."""
-    name = eqn.primitive.name
-    if name not in ("slice", "dynamic_slice", "unstack") or len(shape_of(eqn.invars[0])) < 2:
+    name, params = eqn.primitive.name, eqn.params
+    if name not in ("slice", "dynamic_slice", "split", "unstack"):
         return None
-    if name == "unstack":
-        return eqn.params["axis"]
-    before, after = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
+    before = shape_of(eqn.invars[0])
+    if len(before) < 2:
+        return None
+    if name in ("split", "unstack"):
+        return params["axis"] if len(eqn.outvars) == before[params["axis"]] == _taken(eqn) else None
+    after = shape_of(eqn.outvars[0])
     changed = [dim for dim in range(len(before)) if before[dim] != after[dim]]
     return changed[0] if len(changed) == 1 and after[changed[0]] == 1 else None
 
 
+def _taken(eqn: core.JaxprEqn) -> int:
+    """How many results of a `split` or an `unstack` are single entries."""
+    return sum(size == 1 for size in eqn.params.get("sizes", [1] * len(eqn.outvars)))
+
+
 def static_indices(eqn: core.JaxprEqn, dim: int) -> Sequence[int | None]:
     """For each result of such an operation, the entry that it is, or `None` if that is computed."""
-    if eqn.primitive.name == "unstack":
+    if eqn.primitive.multiple_results:
         return range(len(eqn.outvars))
     return [eqn.params["start_indices"][dim] if eqn.primitive.name == "slice" else None]

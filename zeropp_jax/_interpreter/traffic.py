@@ -1,33 +1,40 @@
 """Counts what the hops in a traced program carry."""
 
-import collections
 from collections.abc import Callable
 from typing import Any
 
-from jax import lax
+import numpy as np
 from jax.extend import core
-from jax.extend.core import primitives
 
-from zeropp_jax._compat import trace
+from zeropp_jax._compat import open_jaxpr, trace
+from zeropp_jax._grid import Grid
 from zeropp_jax._interpreter.primitives import bytes_of
-from zeropp_jax._mesh import Grid
+
+_COLLECTIVES = ("all_gather", "all_gather_invariant", "all_to_all")
 
 
-def received_bytes(grid: Grid, f: Callable[..., Any], *args: Any) -> collections.Counter[str]:
-    """The bytes that one device receives along each mesh axis when `f(*args)` runs."""
-    received: collections.Counter[str] = collections.Counter()
+def received_bytes(grid: Grid, f: Callable[..., Any], *args: Any) -> tuple[int, int]:
+    """What one device receives from its own node and from others when `f(*args)` runs.
 
-    def count(jaxpr: core.Jaxpr, times: int) -> None:
-        for eqn in jaxpr.eqns:
-            if eqn.primitive in (lax.all_gather_p, lax.all_to_all_p):
-                axis = eqn.params["axis_name"]
-                axis = axis[0] if isinstance(axis, tuple) and len(axis) == 1 else axis
-                if axis in (grid.node, grid.local):
-                    (out,), peers = eqn.outvars, grid.mesh.shape[axis]
-                    received[axis] += times * bytes_of(out) // peers * (peers - 1)
-            turns = eqn.params["length"] if eqn.primitive is primitives.scan_p else 1
-            for inner in core.jaxprs_in_params(eqn.params):
-                count(inner, times * turns)
+    A `cond` counts as its busiest branch, and a `while` as one turn.
+    """
 
-    count(trace(f, *args)[0], 1)
-    return received
+    def count(jaxpr: Any) -> np.ndarray:
+        received = np.zeros(2, np.int64)
+        for eqn in open_jaxpr(jaxpr)[0].eqns:
+            name = eqn.primitive.name
+            inner = [count(body) for body in core.jaxprs_in_params(eqn.params)]
+            if name in _COLLECTIVES:
+                axes = eqn.params["axis_name"]
+                axes = axes if isinstance(axes, tuple) else (axes,)
+                if set(axes) <= set(grid.mesh.axis_names):
+                    peers, across = grid.count(axes), not set(axes).isdisjoint(grid.across)
+                    received[int(across)] += bytes_of(eqn.outvars[0]) // peers * (peers - 1)
+            elif name == "cond":
+                received += np.max(inner, axis=0)
+            else:
+                received += sum(inner) * (eqn.params["length"] if name == "scan" else 1)
+        return received
+
+    in_node, cross_node = count(trace(f, *args)[0]).tolist()
+    return in_node, cross_node

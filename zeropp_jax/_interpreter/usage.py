@@ -11,7 +11,7 @@ class Source:
 
     Attributes:
       leaf: The leaf's position among the parameters.
-      picks: For each dimension of the leaf that is gone, the entry; `None` if it changes.
+      picks: For each dimension of the leaf that is gone, the entry, or those it may be.
       site: Tells apart the operations that picked.
       depth: How many loops enclose the last of them.
       repeats: Whether a pick runs again: in a loop that does not advance it, or under `remat`.
@@ -19,7 +19,7 @@ class Source:
     """
 
     leaf: int
-    picks: frozenset[tuple[int, int | None]] = frozenset()
+    picks: frozenset[tuple[int, int | range]] = frozenset()
     site: object = None
     depth: int = 0
     repeats: bool = False
@@ -32,7 +32,7 @@ class Source:
 
 @dataclasses.dataclass(frozen=True)
 class Fetch:
-    """An island's use of a source, inside `depth` loops."""
+    """A use for which a source is gathered, inside `depth` loops."""
 
     source: Source
     depth: int
@@ -40,11 +40,19 @@ class Fetch:
 
 @dataclasses.dataclass(frozen=True)
 class Fallback:
-    """A use of a source that is left to XLA, and the line of the user's code that it came from."""
+    """A use of a source that is left to XLA.
+
+    Attributes:
+      source: The weight.
+      operation: The primitive's name.
+      location: The line of the user's code that it came from.
+      gathered: Whether the hops at least bring the weight.
+    """
 
     source: Source
     operation: str
     location: str
+    gathered: bool
 
     def __str__(self) -> str:
         return f"{self.operation} at {self.location}" if self.location else self.operation
@@ -55,7 +63,7 @@ class Usage:
     """All uses of one leaf, summed up.
 
     Attributes:
-      fetched: Whether an island uses it.
+      fetched: Whether it is gathered for any use.
       stack: The dimensions that number its layers.
       irregular: Whether its uses disagree on those.
       reused: Whether the same elements are used more than once.

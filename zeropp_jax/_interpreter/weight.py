@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from zeropp_jax._collectives import Level, Route, encode_shard, gather, reduce
+from zeropp_jax._grid import Grid
 from zeropp_jax._layout import merge_dim
 
 
@@ -25,9 +26,9 @@ class Weight:
     Attributes:
       master: The user's sharded array.
       value: At the level that the route names. `None` until it has been made.
-      sink: One entry for each device, along the first axis. `None` until it has been made.
+      sink: An entry for each part of the batch. `None` until it has been made, or if it is frozen.
       dtype: What the function was traced with.
-      route: `None` if no island will use this weight.
+      route: `None` if this weight will not be fetched.
     """
 
     master: jax.Array
@@ -42,23 +43,37 @@ class Weight:
         if route is None or self.value is not None or (route.layout.stack and not route.early):
             return self
         value = _make_value(route, lax.stop_gradient(self.master))
-        sink = _make_sink(route, self.master)
+        sink = None if route.sink is None else _make_sink(route, self.master)
         layout = route.layout
         if layout.node_dim is not None and layout.node_dim in layout.stack:
             # Each node owns some of the layers. Line all of them up again, as if on one node.
             into = 2 + layout.stack.index(layout.node_dim)
             if route.value == Level.NODE:
                 value = merge_dim(value, 1, into=into)
-            if route.sink == Level.NODE:
-                sink = merge_dim(sink, 1, into=into)
-            route = route.with_layout(dataclasses.replace(layout, nodes=1, node_dim=None))
+            if sink is not None and route.sink == Level.NODE:
+                sink = sink.reshape(len(sink), layout.parts[1], -1, *sink.shape[2:])
+                sink = merge_dim(sink, 1, into=into + 1).squeeze(1)
+            route = route.with_layout(dataclasses.replace(layout, node_dim=None, lined_up=True))
         return dataclasses.replace(self, value=value, sink=sink, route=route)
+
+    def as_array(self, grid: Grid, gather: bool) -> jax.Array:
+        """The weight for XLA, which is left to sum its gradient: whole, or else as it is split."""
+        x = self.master if self.master.dtype == self.dtype else self.master.astype(self.dtype)
+        if not gather:
+            return x
+        # Left to itself, XLA may split the activations like the weight instead.
+        if self.route is None:
+            return grid.pin(x, jax.P())
+        whole = _gather_whole(self.route, self.value)
+        if self.route.sink is None:
+            return whole
+        return _standing_in(whole, grid.pin(x, self.route.layout.whole_spec))
 
     def layers(self, dim: int) -> Self:
         """The slices along `dim`, stacked on each array's first axis, for a scan or an index."""
         master, route = jnp.moveaxis(self.master, dim, 0), self.route
         if route is None or not (
-            dim in route.layout.stack or (self.value is not None and route.sink == Level.DEVICE)
+            dim in route.layout.stack or (self.value is not None and route.is_whole)
         ):
             return type(self)(master, None, None, self.dtype, None)
 
@@ -79,39 +94,59 @@ def _make_value(route: Route, master: jax.Array) -> jax.Array:
     def up(shard: jax.Array) -> jax.Array:
         return gather(encode_shard(shard, route), route, Level.SHARD, route.value)
 
-    return route.grid.per_device(up, route.layout.spec(route.grid), route.value_spec)(master)
+    return route.grid.per_device(up, route.layout.spec, route.value_spec)(master)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _gather_whole(route: Route, value: jax.Array) -> jax.Array:
+    up = functools.partial(gather, route=route, start=route.value, stop=Level.DEVICE)
+    return route.grid.per_device(up, route.value_spec, route.layout.whole_spec)(value)
+
+
+@jax.custom_jvp
+def _standing_in(value: jax.Array, _: jax.Array) -> jax.Array:
+    """`value`, with the derivative of the second argument, which is never computed."""
+    return value
+
+
+_standing_in.defjvps(None, lambda tangent, *_: tangent)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _make_sink(route: Route, master: jax.Array) -> jax.Array:
-    grid, dtype = route.grid, master.dtype
+    grid, dtype, level = route.grid, master.dtype, route.sink
+    assert level is not None
 
     def zeros(_: jax.Array) -> jax.Array:
         own = functools.partial(jnp.zeros, (1, *route.sink_shape), route.sum_dtype)
-        return grid.per_device(own, (), grid.rows())()
+        return grid.per_device(own, (), route.sink_spec)()
 
     def down(partial: jax.Array) -> jax.Array:
-        return reduce(partial[0], route, route.sink, Level.SHARD).astype(dtype)
+        return reduce(partial[0], route, level, Level.SHARD).astype(dtype)
 
     sink = jax.custom_vjp(zeros)
     sink.defvjp(
         lambda master: (zeros(master), None),
-        lambda _, partials: (
-            grid.per_device(down, grid.rows(), route.layout.spec(grid))(partials),
-        ),
+        lambda _, partials: (grid.per_device(down, route.sink_spec, route.layout.spec)(partials),),
     )
     return sink(master)
 
 
-def fetch(route: Route, value: jax.Array, sink: jax.Array) -> jax.Array:
-    """Per device: the whole weight. Its transpose sends this device's gradient down to the sink."""
+def fetch(route: Route, value: jax.Array, sink: jax.Array | None) -> jax.Array:
+    """In an island: the whole weight. Its transpose sends this device's gradient to the sink."""
+    grid, spec, level = route.grid, route.layout.whole_spec, route.sink
+    up = functools.partial(gather, route=route, start=route.value, stop=Level.DEVICE)
+    # Unless the hops are per device along the user's axes too, each device there sends it all.
+    up_all = grid.per_others(up, route.value_spec, spec)
+    if level is None:
+        return up_all(value)
 
-    def up(value: jax.Array, _: jax.Array) -> jax.Array:
-        return gather(value, route, route.value, Level.DEVICE)
+    def down(gradient: jax.Array) -> jax.Array:
+        return reduce(gradient, route, Level.DEVICE, level)[None]
 
-    def down(_: None, gradient: jax.Array) -> tuple[None, jax.Array]:
-        return None, reduce(gradient, route, Level.DEVICE, route.sink)[None]
-
-    whole = jax.custom_vjp(up)
-    whole.defvjp(lambda value, sink: (up(value, sink), None), down)
+    whole = jax.custom_vjp(lambda value, _: up_all(value))
+    whole.defvjp(
+        lambda value, _: (up_all(value), None),
+        lambda _, gradient: (None, grid.per_others(down, spec, route.sink_spec)(gradient)),
+    )
     return whole(value, sink)

@@ -1,0 +1,67 @@
+"""No program, mesh or plan gives a wrong gradient. Set PROGRAMS=start:stop to try other seeds."""
+
+import os
+
+import jax
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+
+import zeropp_jax as zpp
+from helpers import (
+    EXACT_PLANS,
+    assert_close,
+    mesh_of,
+    normal,
+    one_device_step,
+    own_mesh,
+    sharded_step,
+)
+from programs import mystery, random_program
+
+SEEDS = range(*map(int, os.environ.get("PROGRAMS", "0:24").split(":")))
+SETUPS = [
+    lambda: (mesh_of("2x2"), 4, {}),
+    lambda: (mesh_of("3x2"), 6, {}),
+    lambda: (mesh_of("2x2"), 4, dict(replica_axis="node")),
+    lambda: (own_mesh(node=2, local=2, model=2), 4, {}),
+    lambda: (own_mesh(pod=2, node=2, local=2), 8, dict(replica_axis="pod")),
+    lambda: (own_mesh(node=2, local=2, explicit=True), 4, {}),
+]
+
+
+@pytest.mark.filterwarnings("ignore::zeropp_jax.FallbackWarning")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_program(seed):
+    mesh, devices, axes = SETUPS[seed % len(SETUPS)]()
+    loss, params, x, builder = random_program(seed, devices)
+    plan = builder.pick(*EXACT_PLANS.values(), {})
+    zero = zpp.Zero(mesh, min_shard_size=builder.pick(0, 0, 0, 40), **axes, **plan)
+    trainable = [i == 0 or builder.pick(True, True, True, False) for i in range(len(params))]
+    value, grads = one_device_step(loss, params, x)
+    grads = [grad * flag for grad, flag in zip(grads, trainable, strict=True)]
+
+    def split(w):
+        dims = [d for d, n in enumerate(w.shape) if n and n % 2 == 0 and "model" in mesh.shape]
+        spec = builder.pick(jax.P(), *(jax.P(*[None] * d, "model") for d in dims))
+        return jax.device_put(w, jax.NamedSharding(mesh, spec))
+
+    got = sharded_step(zero, loss, list(map(split, params)), x, trainable=trainable)
+    assert_close(got[0], value)
+    noise = 2e-5 * np.abs(ravel_pytree(grads)[0]).max()
+    for a, b in zip(got[1], grads, strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-4, atol=noise, strict=True)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda w, x: ((x @ mystery.bind(w)) ** 3).sum(),
+        lambda w, x: ((mystery.bind(x @ w) @ mystery.bind(w.T)) ** 3).sum(),
+    ],
+)
+def test_an_unknown_primitive_falls_back(loss):
+    w, x = normal((16, 16)), normal((24, 16), seed=1)
+    with pytest.warns(zpp.FallbackWarning, match="in mystery at"):
+        got = sharded_step(zpp.Zero(mesh_of(), min_shard_size=0), loss, w, x)
+    assert_close(got, one_device_step(loss, w, x))

@@ -1,0 +1,75 @@
+"""Meshes with Explicit axes, where an array's sharding is part of its type.
+
+This package works on the same devices with Auto axes. Arrays change types at its borders, which
+moves no data. On a mesh with Auto axes only, nothing here does anything.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from zeropp_jax._grid import Grid, only
+
+T = TypeVar("T")
+
+
+def is_explicit(grid: Grid) -> bool:
+    return bool(grid.mesh.explicit_axes)
+
+
+def automatic(grid: Grid, auto: bool = True) -> contextlib.AbstractContextManager[Any]:
+    """A context in which all axes are Auto, or else as the user made them."""
+    if not is_explicit(grid):
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh((grid.auto_mesh if auto else grid.mesh).abstract_mesh)
+
+
+def untyped(grid: Grid, x: Any) -> Any:
+    """`x` for use under `automatic`."""
+    if not (isinstance(x, jax.Array) and jax.typeof(x).sharding.mesh.explicit_axes):
+        return x
+    with automatic(grid):
+        return jax.sharding.reshard(x, NamedSharding(grid.auto_mesh, jax.P()))
+
+
+def typed(grid: Grid, x: Any, spec: PartitionSpec) -> Any:
+    """`x` for the user, split by `spec` along the Explicit axes."""
+    if not is_explicit(grid):
+        return x
+    with automatic(grid, False):
+        return jax.sharding.reshard(x, grid.sharding(only(spec, grid.mesh.explicit_axes)))
+
+
+def typed_as(grid: Grid, x: Any, aval: Any) -> Any:
+    """`x` with the type that an operation was traced with."""
+    if not isinstance(x, jax.Array) or jax.typeof(x).sharding == aval.sharding:
+        return x
+    if aval.sharding.mesh.are_all_axes_auto or (
+        aval.sharding.mesh.empty and jax.sharding.get_abstract_mesh().are_all_axes_auto
+    ):
+        return untyped(grid, x)
+    return typed(grid, x, aval.sharding.spec)
+
+
+def constrained(grid: Grid, x: Any, spec: PartitionSpec) -> jax.Array:
+    """One of the user's arrays, split by `spec` along all axes."""
+    with automatic(grid):
+        x = grid.pin(untyped(grid, x), spec)
+    return typed(grid, x, spec)
+
+
+def either_way(grid: Grid, trace: Callable[[bool], T]) -> T:
+    """Traces the user's code with Auto axes, or else with their own: `trace(auto)`.
+
+    Single-device code seldom passes the type checks of Explicit axes, and code that names those
+    axes passes no others. Both mean the same where both pass.
+    """
+    try:
+        return trace(True)
+    except Exception:
+        if not is_explicit(grid):
+            raise
+        return trace(False)

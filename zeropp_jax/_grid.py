@@ -1,0 +1,150 @@
+"""What each axis of a mesh is for."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+Axes = tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """A mesh, and the axes along which devices share the batch. The others are the user's.
+
+    Attributes:
+      mesh: The user's mesh. Inside their `shard_map` it is abstract.
+      node: The axis across the nodes that share one copy of the state, if there is one.
+      local: The same inside a node.
+      replica: The axis across nodes that hold the same state.
+    """
+
+    mesh: Any
+    node: str | None
+    local: str | None
+    replica: str | None = None
+
+    @property
+    def inside(self) -> Axes:
+        return _present(self.local)
+
+    @property
+    def across(self) -> Axes:
+        return _present(self.node, self.replica)
+
+    @property
+    def row_axes(self) -> Axes:
+        return _present(self.replica, self.node, self.local)
+
+    @functools.cached_property
+    def others(self) -> Axes:
+        """The user's own axes, such as a tensor-parallel one."""
+        return tuple(a for a, n in self.mesh.shape.items() if n > 1 and a not in self.row_axes)
+
+    def count(self, axes: Sequence[str]) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in axes)
+
+    @property
+    def nodes(self) -> int:
+        return self.count(self.across)
+
+    @property
+    def replicas(self) -> int:
+        return self.count(_present(self.replica))
+
+    @property
+    def local_size(self) -> int:
+        return self.count(self.inside)
+
+    @property
+    def size(self) -> int:
+        """The number of parts that a batch is split into."""
+        return self.count(self.row_axes)
+
+    @property
+    def platform(self) -> str:
+        return self.mesh.devices.flat[0].platform
+
+    @functools.cached_property
+    def auto_mesh(self) -> Mesh:
+        """The mesh with Auto axes only, on which this package does its own work."""
+        names = self.mesh.axis_names
+        return Mesh(self.mesh.devices, names, axis_types=(AxisType.Auto,) * len(names))
+
+    def rows(self, dim: int | None = 0) -> PartitionSpec:
+        """Splits one dimension as a batch is split. `None` replicates."""
+        return jax.P() if dim is None else jax.P(*[None] * dim, self.row_axes)
+
+    def sharding(self, spec: PartitionSpec) -> NamedSharding:
+        """For the arrays that users hold."""
+        return NamedSharding(self.mesh, spec)
+
+    def pin(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
+        """Constrains an array of this package's own."""
+        return jax.lax.with_sharding_constraint(x, NamedSharding(self.auto_mesh, spec))
+
+    def per_device(self, f: Any, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        """`f` as a function that each device runs on its own parts of the arguments."""
+        return _shard_map(f, self.auto_mesh, self.mesh.axis_names, in_specs, out_specs)
+
+    def per_rows(self, f: Any, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        """As `per_device`, but XLA still partitions `f` along the user's own axes."""
+        axes = [axis for axis in self.mesh.axis_names if axis not in self.others]
+        return _shard_map(f, self.auto_mesh, axes, in_specs, out_specs)
+
+    def per_others(self, f: Any, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        """Inside `per_rows`: the rest of `per_device`."""
+        return _shard_map(f, None, self.others, in_specs, out_specs) if self.others else f
+
+
+def check_axes(mesh: Any, node: Any, local: Any, replica: Any) -> None:
+    if not isinstance(mesh, Mesh):
+        raise ValueError(f"mesh={mesh!r} is not a jax.sharding.Mesh: use make_mesh().")
+    sizes = dict(mesh.shape)
+    named = [axis for axis in (node, local) if axis is not None]
+    if node == local or any(axis not in mesh.axis_names for axis in named):
+        raise ValueError(
+            f"mesh has the axes {sizes}, but node_axis={node!r} and local_axis={local!r} must name "
+            "two of them, or one of them and None: set those, or use make_mesh()."
+        )
+    if replica is not None and (replica == local or replica not in mesh.axis_names):
+        raise ValueError(
+            f"replica_axis={replica!r} must name an axis of the mesh, {sizes}, that runs across "
+            "nodes: use node_axis itself, or another one than local_axis."
+        )
+
+
+def axes_of(spec: PartitionSpec, ndim: int, among: Collection[str]) -> tuple[Axes, ...]:
+    """For each of `ndim` dimensions, which of these axes split it."""
+    entries = [entry if isinstance(entry, tuple) else (entry,) for entry in spec]
+    entries += [()] * (ndim - len(entries))
+    return tuple(tuple(axis for axis in entry if axis in among) for entry in entries)
+
+
+def spec_of(axes: Sequence[Axes]) -> PartitionSpec:
+    """The inverse of `axes_of`."""
+    entries = [entry or None for entry in axes]
+    while entries and entries[-1] is None:
+        entries.pop()
+    return jax.P(*entries)
+
+
+def only(spec: PartitionSpec, axes: Collection[str]) -> PartitionSpec:
+    return spec_of(axes_of(spec, 0, axes))
+
+
+def _present(*axes: str | None) -> Axes:
+    return tuple(axis for axis in axes if axis is not None)
+
+
+def _shard_map(
+    f: Any, mesh: Mesh | None, axes: Sequence[str], in_specs: Any, out_specs: Any
+) -> Callable[..., Any]:
+    in_specs, out_specs = jax.tree.map(lambda spec: only(spec, axes), (in_specs, out_specs))
+    return jax.shard_map(
+        f, mesh=mesh, axis_names=set(axes), in_specs=in_specs, out_specs=out_specs, check_vma=False
+    )

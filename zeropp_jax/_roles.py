@@ -1,0 +1,85 @@
+"""Which leaves are trained, and what the others are."""
+
+import enum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from zeropp_jax import _flax
+from zeropp_jax._graph import is_node
+from zeropp_jax._tree import Entry, PyTree, entries, is_array
+
+_STATE = "BatchStat", "Cache", "Intermediate", "RngState"
+
+
+class Role(enum.Enum):
+    TRAINED = enum.auto()
+    FROZEN = enum.auto()  # Cast and quantized as if it were trained.
+    VERBATIM = enum.auto()  # Frozen, and sent as it is: integers, int8 weights, NNX's buffers.
+    STATE = enum.auto()  # What an NNX module counts or averages. It is no weight at all.
+
+
+def roles(params: PyTree, pure: PyTree, trainable: Any, min_size: int = 0) -> list[Role]:
+    """The role of each array in `pure`, which is `params` with states for its NNX objects.
+
+    Args:
+      params: The user's tree.
+      pure: The same as a plain pytree.
+      trainable: An Optax-style mask, an NNX filter, or `None` for all parameters.
+      min_size: The size from which an NNX Variable that is no parameter counts as a buffer.
+    """
+    usual = jax.tree.map(
+        lambda x, state: _flax.filter_mask(_flax.nnx().Param, state) if is_node(x) else True,
+        params,
+        pure,
+        is_leaf=is_node,
+    )
+    is_parameter = _flags(usual, pure)
+    selected = is_parameter if trainable is None else _flags(_mask(trainable, params, pure), pure)
+
+    def role(entry: Entry, is_parameter: bool, selected: bool) -> Role:
+        stateful = not is_parameter and _flax.is_variable(entry.box, *_STATE)
+        if stateful or not (is_parameter or selected or entry.array.size >= min_size):
+            return Role.STATE
+        if entry.is_scale or not jnp.issubdtype(entry.array.dtype, jnp.inexact):
+            return Role.VERBATIM
+        return Role.TRAINED if selected else Role.FROZEN if is_parameter else Role.VERBATIM
+
+    return list(map(role, entries(pure), is_parameter, selected))
+
+
+def _mask(trainable: Any, params: PyTree, pure: PyTree) -> PyTree:
+    if _flax.is_filter(trainable):
+        if not any(_flax.is_variable(entry.box) for entry in entries(pure)):
+            raise ValueError(
+                f"trainable={trainable!r} is an NNX filter, but the tree has no NNX Variables: use "
+                "a mask of True and False, or give nnx.Optimizer the filter as wrt=."
+            )
+        return _flax.filter_mask(trainable, pure)
+    if callable(trainable) and all(map(callable, jax.tree.leaves(trainable))):  # As in Optax.
+        return trainable(pure)
+    return trainable
+
+
+def _flags(mask: PyTree, tree: PyTree) -> list[bool]:
+    """For each array of `tree`, what a mask with its structure, or a prefix of it, says."""
+    structure: Any
+    flags, structure = jax.tree.flatten(mask)
+    try:
+        parts = structure.flatten_up_to(tree)
+    except ValueError as error:
+        raise ValueError(
+            "trainable does not have the structure of the parameters, or of a prefix of them: "
+            f"make it with jax.tree.map. {error}"
+        ) from None
+    for flag in flags:
+        if not isinstance(flag, bool | np.bool_):
+            raise ValueError(f"trainable has the leaf {flag!r}: use only True and False.")
+    return [
+        bool(flag)
+        for flag, part in zip(flags, parts, strict=True)
+        for leaf in jax.tree.leaves(part)
+        if is_array(leaf)
+    ]
