@@ -7,7 +7,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-# A primitive that nobody knows. It mixes all entries along the first dimension, and keeps the shape.
+# A primitive that nobody knows. It keeps the shape, but mixes along the first dimension.
 mystery = Primitive("mystery")
 mystery.def_abstract_eval(lambda x: x)
 mlir.register_lowering(mystery, mlir.lower_fun(lambda x: x - x.mean(0), multiple_results=False))

@@ -144,7 +144,6 @@ SUPPORTED = {
     ),
     "flipped kernel": ((3, WIDTH, 8), lambda x, w: convolve(x, jnp.flip(w, 0))),
     "sharding constraint": (SQUARE, constrained),
-    "custom_jvp of a weight": (SQUARE, lambda x, w: layer(x, jax.nn.softplus(w))),
     "product of weights": (STACK, lambda x, w: layer(x, w[0] + w[1][:, :2] @ w[2][:2])),
     "tiled token": ((1, 1, WIDTH), lambda x, w: jnp.hstack([jnp.tile(w, (ROWS, 1, 1)), x])),
     "relative positions": (
@@ -169,6 +168,7 @@ SUPPORTED = {
 FALLING_BACK = {
     "custom_vjp_call": (SQUARE, opaque_matmul),
     "sort": (SQUARE, lambda x, w: layer(x, jnp.sort(w, axis=0))),
+    "custom_jvp_call": (SQUARE, lambda x, w: layer(x, jax.nn.softplus(w))),
     "shard_map": (SQUARE, own_shard_map),
     "cond": (SQUARE, lambda x, w: layer(x, lax.cond(x.sum() > -1e9, jnp.sin, jnp.cos, w))),
     "scan": (SQUARE, lambda x, w: layer(x, lax.scan(lambda w, _: (w * w, None), w, length=2)[0])),

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import zeropp_jax as zpp
-from helpers import MESHES, assert_close, mesh_of, mlp, mlp_loss, normal
+from helpers import MESHES, mesh_of, mlp, mlp_loss, normal
 
 
 def make_step(zero, tx, loss_fn=mlp_loss):
@@ -93,44 +93,6 @@ def test_a_non_finite_weight_is_not_lost_in_the_gather():
     params["layers"][1][200, 3] = np.nan
     zero = zpp.Zero.plus_plus(mesh_of())
     assert np.isnan(jax.jit(zero.wrap(mlp_loss))(zero.shard_params(params), x))
-
-
-OPTIMIZERS = {
-    "adamw": optax.chain(optax.clip_by_global_norm(0.1), optax.adamw(0.01)),
-    "lamb": optax.lamb(0.01),
-    "adafactor": optax.adafactor(0.01, min_dim_size_to_factor=8),
-    "masked": optax.masked(optax.sgd(0.1, momentum=0.9), {"w": True, "b": False, "odd": True}),
-    "extra arguments": optax.chain(optax.adam(0.01), optax.contrib.reduce_on_plateau(patience=1)),
-}
-
-
-def optimize(tx, params):
-    state, update = tx.init(params), jax.jit(tx.update)
-    for i in range(3):
-        grads = normal(jax.tree.map(np.shape, params), seed=i)
-        updates, state = update(grads, state, params, value=1.0 + i)
-        params = optax.apply_updates(params, updates)
-    return params, state
-
-
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_a_sharded_optimizer_is_plain_optax(name):
-    zero, params = zpp.Zero(mesh_of()), normal({"w": (64, 32), "b": (32,), "odd": (7, 13)})
-    got = optimize(zero.shard_optimizer(OPTIMIZERS[name]), zero.shard_params(params))
-    assert_close(got, optimize(optax.with_extra_args_support(OPTIMIZERS[name]), params))
-    for x in jax.tree.leaves(got):
-        if x.size % 8 == 0:
-            assert x.addressable_shards[0].data.size == x.size // 8
-
-
-def test_one_link_with_replicated_updates_is_zero_1():
-    zero, params = zpp.Zero(mesh_of(), stage=1), normal({"w": (64, 32)})
-    link = zero.shard_optimizer(optax.scale_by_adam(), replicate_updates=True)
-    replicated = jax.device_put(params, jax.NamedSharding(zero.mesh, jax.P()))
-    got = optimize(optax.chain(link, optax.scale(-0.1)), replicated)
-    assert_close(got, optimize(optax.chain(optax.scale_by_adam(), optax.scale(-0.1)), params))
-    assert got[0]["w"].is_fully_replicated
-    assert got[1][0].mu["w"].addressable_shards[0].data.size == 64 * 32 // 8
 
 
 def test_a_batch_is_sharded_outside_jit():

@@ -31,8 +31,7 @@ class Operation:
         return self.of(self.primitive, resized(self.primitive.name, dict(self.params), dim, size))
 
     def __call__(self, *operands: Any) -> Any:
-        out = self.primitive.bind(*operands, **self.primitive.get_bind_params(dict(self.params)))
-        return out[0] if self.primitive.multiple_results else out
+        return self.primitive.bind(*operands, **dict(self.params))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,8 +6,6 @@ from typing import Any
 
 from jax.extend import core
 
-from zeropp_jax._compat import open_jaxpr
-
 # These only say where an array should be.
 PLACEMENTS = frozenset({"device_put", "reshard", "sharding_constraint"})
 IDENTITIES = PLACEMENTS | {"copy", "name"}
@@ -27,9 +25,7 @@ CUMULATIVE = frozenset({"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"}
 REPEATS = frozenset({"broadcast_in_dim", "tile"})
 PRODUCTS = frozenset({"conv_general_dilated", "dot_general", "ragged_dot_general"})
 # These keep each element on its device, so XLA can apply them to masters without moving any.
-IN_PLACE = (
-    ELEMENTWISE | REDUCTIONS | {"broadcast_in_dim", "custom_jvp_call", "squeeze", "transpose"}
-)
+IN_PLACE = ELEMENTWISE | REDUCTIONS | {"broadcast_in_dim", "squeeze", "transpose"}
 _DEFERRABLE = (IN_PLACE | CUMULATIVE | REPEATS | PRODUCTS) | frozenset(
     "concatenate dynamic_slice gather pad reshape rev slice split stack unstack".split()
 )
@@ -38,22 +34,11 @@ _DEFERRABLE = (IN_PLACE | CUMULATIVE | REPEATS | PRODUCTS) | frozenset(
 def is_deferrable(eqn: core.JaxprEqn) -> bool:
     """Whether each device can apply an operation to fetched weights, again at each use.
 
-    Its gradient must be linear in its result's, since each device has only a part of that. So a
-    `custom_jvp` can wait, and a `custom_vjp` cannot.
+    Its gradient must be linear in its result's, since each device has only a part of that. A
+    `custom_vjp` need not be.
     """
     name = eqn.primitive.name
-    if name == "custom_jvp_call":
-        return len(eqn.outvars) == 1 and _is_plain(eqn.params["call_jaxpr"])
     return name in _DEFERRABLE and (name != "device_put" or len(eqn.outvars) == 1)
-
-
-def _is_plain(jaxpr: Any) -> bool:
-    return all(
-        _is_plain(eqn.params["jaxpr"])
-        if eqn.primitive.name == "jit"
-        else eqn.primitive.name not in PLACEMENTS and is_deferrable(eqn)
-        for eqn in open_jaxpr(jaxpr)[0].eqns
-    )
 
 
 def shape_of(var: Any) -> tuple[int, ...]:
