@@ -1,7 +1,7 @@
-"""Text as bytes, for a language model whose tokens are bytes."""
+"""Text for a language model to train on."""
 
 import codecs
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -28,13 +28,13 @@ def read_text(path: Path | None) -> str:
     return text
 
 
-def split(text: str, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """The first 95% of the text's bytes to train on, and the rest to validate on."""
-    tokens = np.frombuffer(text.encode(), np.uint8).astype(np.int32)
+def split(ids: Iterable[int], length: int) -> tuple[np.ndarray, np.ndarray]:
+    """The first 95% of a text's tokens to train on, and the rest to validate on."""
+    tokens = np.fromiter(ids, np.int32)
     held_out = len(tokens) // 20
     if held_out < length:
         raise ValueError(
-            f"The text has {len(tokens)} bytes, but holding out 5% of it needs {20 * length}: "
+            f"The text has {len(tokens)} tokens, but holding out 5% of it needs {20 * length}: "
             "use a longer text or a shorter --context."
         )
     return tokens[:-held_out], tokens[-held_out:]

@@ -3,7 +3,6 @@
 import argparse
 import functools
 import itertools
-import os
 import signal
 import sys
 import zlib
@@ -20,19 +19,9 @@ import corpus
 import zeropp_jax as zpp
 from checkpoints import Checkpoints
 from gpt import GPT
+from job import RECIPES, find_mesh, own_rows, positive, run, say
 
-RECIPES: dict[str, dict[str, Any]] = {
-    "default": {},
-    "paper": {"quantized_gradients": (zpp.Codec(4, 2048), zpp.Codec(4, 2048))},
-    "unquantized": {"quantized_weights": False, "quantized_gradients": False},
-}
 HEAD_SIZE = 32
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not 1 or more")
-    return int(text)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -57,31 +46,6 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def say(text: object) -> None:
-    if jax.process_index() == 0:
-        print(text, flush=True)
-
-
-def own_rows(batch: np.ndarray) -> np.ndarray:
-    """Every process draws the same batch, so that the data does not depend on the mesh."""
-    if len(batch) % jax.process_count():
-        raise ValueError(f"{jax.process_count()} processes cannot share {len(batch)} rows equally.")
-    return np.split(batch, jax.process_count())[jax.process_index()]
-
-
-def find_mesh(local_size: int | None) -> jax.sharding.Mesh:
-    zpp.initialize()
-    make_up = not jax.distributed.is_initialized() and "JAX_NUM_CPU_DEVICES" not in os.environ
-    if make_up:
-        jax.config.update("jax_num_cpu_devices", 8)  # Used only if there is no accelerator.
-    simulated = jax.default_backend() == "cpu"
-    mesh = zpp.make_mesh(local_size or (4 if simulated and make_up else None))
-    kind = "simulated CPU" if simulated else jax.devices()[0].device_kind
-    shape = " x ".join(map(str, mesh.devices.shape))
-    say(f"{'No accelerator found. ' * simulated}Training on {shape} {kind} devices.\n")
-    return mesh
-
-
 def sample(zero: zpp.Zero, model: GPT, params: optax.Params, prompt: np.ndarray) -> str:
     """Continues `prompt`, which fills the model's context, by 200 bytes."""
 
@@ -100,7 +64,7 @@ def sample(zero: zpp.Zero, model: GPT, params: optax.Params, prompt: np.ndarray)
 
 
 def train(args: argparse.Namespace) -> None:
-    training, validation = corpus.split(corpus.read_text(args.text), args.context + 1)
+    training, validation = corpus.split(corpus.read_text(args.text).encode(), args.context + 1)
     mesh = find_mesh(args.local_size)
     settings = {name: getattr(args, name) for name in ("width", "layers", "context")}
     settings["text_checksum"] = zlib.crc32(training.data)
@@ -165,15 +129,8 @@ def train(args: argparse.Namespace) -> None:
     evaluate = jax.jit(zero.wrap(model.loss), compiler_options=zero.compiler_options)
     loss = np.mean([float(evaluate(params, batch)) for batch in held_out])
     say(f"\nValidation loss: {loss:.4f} nats a byte (guessing gives {np.log(256):.4f})")
-    text, encoding = sample(zero, model, params, validation[: args.context]), sys.stdout.encoding
-    say(f"\nSample:\n{text.encode(encoding, errors='replace').decode(encoding)}")
+    say(f"\nSample:\n{sample(zero, model, params, validation[: args.context])}")
 
 
 if __name__ == "__main__":
-    try:
-        train(parse_arguments())
-    except (OSError, ValueError) as error:
-        if jax.distributed.is_initialized():  # sys.exit would wait for the other processes.
-            sys.tracebacklimit = 0
-            raise
-        sys.exit(f"error: {error}")
+    run(train, parse_arguments())

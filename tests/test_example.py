@@ -67,7 +67,7 @@ def test_a_preempted_job_saves_and_resumes_where_it_was(tmp_path):
 
     # Neither run skipped or repeated a batch, or an update.
     rng = np.random.default_rng(0)
-    tokens, _ = corpus.split(corpus.read_text(None), 9)
+    tokens, _ = corpus.split(corpus.read_text(None).encode(), 9)
     list(itertools.islice(corpus.batches(tokens, 4, 9, rng), second))
     with ocp.CheckpointManager(tmp_path / "run") as manager:
         saved = manager.restore(second, args=ocp.args.Composite(run=ocp.args.JsonRestore())).run

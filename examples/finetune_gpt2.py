@@ -1,0 +1,122 @@
+"""Fine-tunes a pretrained GPT-2 with ZeRO++, in full or with LoRA."""
+
+import argparse
+import functools
+import itertools
+import json
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from safetensors import safe_open
+from tokenizers import Tokenizer
+from tqdm import tqdm
+
+import corpus
+import zeropp_jax as zpp
+from gpt2 import GPT2, UNUSED_TENSORS, tensor_name
+from job import RECIPES, find_mesh, own_rows, positive, run, say
+
+FILES = ["config.json", "model.safetensors", "tokenizer.json"]
+PROMPT, SAMPLE_LENGTH = "The best way to learn a new language is", 30
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("text", nargs="?", type=Path, help="a text file (default: Python's language reference)")
+    add("--model", default="distilbert/distilgpt2", help="on the hub, or a folder")
+    add("--lora", type=positive, metavar="RANK", help="train only adapters of this rank")
+    add("--int8", action="store_true", help="with --lora: store the frozen weights as int8")
+    add("--recipe", choices=RECIPES, default="default", help="which codecs to use")
+    add("--local-size", type=positive, help="devices in a node (default: those of a host)")
+    add("--steps", type=positive, default=50, help="default: %(default)s")
+    add("--batch-size", type=positive, help="rows in all (default: 8, or the next that fits)")
+    add("--context", type=positive, default=64, help="tokens in a row (default: %(default)s)")
+    add("--learning-rate", type=float, help="at its peak (default: 2e-4, or 1e-3 with --lora)")
+    add("--seed", type=int, default=0, help="default: %(default)s")
+    args = parser.parse_args()
+    if args.int8 and not args.lora:
+        parser.error("--int8 needs --lora: without it no weight is frozen")
+    return args
+
+
+def load(zero: zpp.Zero, folder: Path, context: int) -> GPT2:
+    config = json.loads((folder / "config.json").read_bytes())
+    if config.get("model_type") != "gpt2":
+        raise ValueError(f"{folder} holds a {config.get('model_type')} model: name a GPT-2.")
+    if context > config["n_positions"]:
+        raise ValueError(f"--context {context} is above the model's {config['n_positions']}.")
+    with safe_open(folder / "model.safetensors", "numpy") as file:
+        prefix = "" if "wte.weight" in file.keys() else "transformer."  # noqa: SIM118
+    return zero.load_safetensors(
+        folder / "model.safetensors",
+        nnx.eval_shape(lambda: GPT2(config, nnx.Rngs(0))),
+        source=lambda path: prefix + tensor_name(path),
+        ignore=UNUSED_TENSORS,
+    )
+
+
+def finetune(args: argparse.Namespace) -> None:
+    text, mesh, folder = corpus.read_text(args.text), find_mesh(args.local_size), Path(args.model)
+    if not folder.is_dir():
+        folder = Path(huggingface_hub.snapshot_download(args.model, allow_patterns=FILES))
+    zero = zpp.Zero.plus_plus(mesh, compute_dtype=jnp.bfloat16, strict=True, **RECIPES[args.recipe])
+    model, trainable, copy = load(zero, folder, args.context), nnx.Param, None
+    if args.lora:
+        model.add_adapters(args.lora, nnx.Rngs(args.seed))
+        model, trainable = zero.shard_params(model), nnx.LoRAParam
+        if args.int8:
+            model = zero.quantize_frozen(model, trainable)
+        copy = zero.init_weight_copy(model, trainable=trainable)
+    peak = args.learning_rate or (1e-3 if args.lora else 2e-4)
+    schedule = optax.warmup_cosine_decay_schedule(0.0, peak, args.steps // 10, args.steps)
+    tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
+    optimizer = zero.shard_params(nnx.Optimizer(model, zero.shard_optimizer(tx), wrt=trainable))
+
+    tokenizer = Tokenizer.from_file(folder / "tokenizer.json").compile()
+    training, validation = corpus.split(tokenizer.encode(text).ids, args.context + 1)
+    rows = args.batch_size or 8 + -8 % mesh.size
+    draw = functools.partial(corpus.batches, rows=rows, length=args.context + 1)
+    held_out = [
+        zero.shard_batch(own_rows(x)) for x in itertools.islice(draw(validation, seed=0), 8)
+    ]
+    report = zero.report(GPT2.loss, model, held_out[0], trainable=trainable, weight_copy=copy)
+    say(f"Cross-node traffic: {report.cross_node_bits_per_parameter:.2f} bits a parameter a step")
+
+    jit = functools.partial(jax.jit, compiler_options=zero.compiler_options)
+    evaluate = jit(zero.wrap(GPT2.loss))
+    generate = jit(
+        zero.wrap(functools.partial(GPT2.generate, length=SAMPLE_LENGTH)),
+        out_shardings=jax.NamedSharding(mesh, jax.P()),
+    )
+
+    def show(when: str) -> None:
+        loss = np.mean([evaluate(model, batch) for batch in held_out])
+        prompts = np.tile(tokenizer.encode(PROMPT).ids, (mesh.size, 1))  # A row for each device.
+        sample = np.asarray(generate(model, prompts, jax.random.key(0)))[0]
+        say(f"\nValidation loss {when}: {loss:.4f}\nSample: {tokenizer.decode(sample.tolist())}")
+
+    @jit(donate_argnums=(0, 1))
+    def step(model: GPT2, optimizer: nnx.Optimizer, batch: jax.Array, copy: Any) -> Any:
+        gradient = zero.value_and_grad(GPT2.loss, trainable=trainable)
+        loss, grads = gradient(model, batch, weight_copy=copy)
+        optimizer.update(model, grads)
+        return model, optimizer, loss
+
+    show("before")
+    data = itertools.islice(draw(training, seed=args.seed), args.steps)
+    with tqdm(data, total=args.steps, unit="step", disable=jax.process_index() > 0) as progress:
+        for batch in progress:
+            model, optimizer, loss = step(model, optimizer, zero.shard_batch(own_rows(batch)), copy)
+            progress.set_postfix(loss=f"{float(loss):.3f}", refresh=False)
+    show("after")
+
+
+if __name__ == "__main__":
+    run(finetune, parse_arguments())

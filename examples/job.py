@@ -1,0 +1,61 @@
+"""What a script needs to run alone, on simulated devices or under `zeropp launch`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+import zeropp_jax as zpp
+
+RECIPES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "paper": {"quantized_gradients": (zpp.Codec(4, 2048), zpp.Codec(4, 2048))},
+    "unquantized": {"quantized_weights": False, "quantized_gradients": False},
+}
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not 1 or more")
+    return int(text)
+
+
+def say(text: object) -> None:
+    if jax.process_index() == 0:
+        encoding = sys.stdout.encoding
+        print(str(text).encode(encoding, errors="replace").decode(encoding), flush=True)
+
+
+def own_rows(batch: np.ndarray) -> np.ndarray:
+    """Every process draws the same batch, so that the data does not depend on the mesh."""
+    if len(batch) % jax.process_count():
+        raise ValueError(f"{jax.process_count()} processes cannot share {len(batch)} rows equally.")
+    return np.split(batch, jax.process_count())[jax.process_index()]
+
+
+def find_mesh(local_size: int | None) -> jax.sharding.Mesh:
+    zpp.initialize()
+    make_up = not jax.distributed.is_initialized() and "JAX_NUM_CPU_DEVICES" not in os.environ
+    if make_up:
+        jax.config.update("jax_num_cpu_devices", 8)  # Used only if there is no accelerator.
+    simulated = jax.default_backend() == "cpu"
+    mesh = zpp.make_mesh(local_size or (4 if simulated and make_up else None))
+    kind = "simulated CPU" if simulated else jax.devices()[0].device_kind
+    shape = " x ".join(map(str, mesh.devices.shape))
+    say(f"{'No accelerator found. ' * simulated}Training on {shape} {kind} devices.\n")
+    return mesh
+
+
+def run(main: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> None:
+    """Calls `main`, and reports bad input in one line."""
+    try:
+        main(args)
+    except (OSError, ValueError) as error:
+        if jax.distributed.is_initialized():  # sys.exit would wait for the other processes.
+            sys.tracebacklimit = 0
+            raise
+        sys.exit(f"error: {error}")
