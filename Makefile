@@ -20,7 +20,7 @@ define environment
 	fi
 endef
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo:
 	$(call environment,.venv-demo,examples$(if $(EXTRAS),,$(GPU_EXTRA)))
@@ -28,7 +28,11 @@ demo:
 
 test:
 	$(call environment,.venv-test,dev)
-	.venv-test/bin/python -m pytest --numprocesses=2
+	.venv-test/bin/python -m pytest --numprocesses=2 -m 'not slow'
+
+test-slow:
+	$(call environment,.venv-test,dev)
+	.venv-test/bin/python -m pytest --numprocesses=2 -m slow
 
 lint:
 	$(call environment,.venv-test,dev)

@@ -1,15 +1,17 @@
 """The code in the docs and docstrings runs, and the reference names all that is public."""
 
 import doctest
+import inspect
 import re
-import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import pallas_kernels
 import zeropp_jax as zpp
+from helpers import relative_error
 from zeropp_jax._cli.main import main
 
 ROOT = Path(__file__).parents[1]
@@ -28,6 +30,26 @@ def test_a_pages_model_trains(page):
     variables = run_page(page)
     loss_fn, params, batch = (variables[name] for name in ("loss_fn", "params", "batch"))
     assert 0 < loss_fn(params, batch) < variables["loss"]  # The last step lowered its own loss.
+
+
+def test_the_nnx_model_trains():
+    losses = run_page("docs/models.md")["losses"]
+    assert 0 < losses[-1] < losses[0]
+
+
+def test_the_fine_tuning_page_trains_its_adapters(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    variables = run_page("docs/finetuning.md")
+    params, batch, loss_fn = (variables[name] for name in ("params", "batch", "loss_fn"))
+    assert 0 < jax.jit(variables["zero"].wrap(loss_fn))(params, batch) < variables["loss"]
+
+
+def test_the_code_for_a_users_own_mesh():
+    page = run_page("docs/meshes.md")
+    assert page["grads"]["up"].sharding.spec == jax.P(("local", "node"), "model")
+    w, x, loss = page["w"], page["x"], page["own_loss"]
+    assert relative_error(page["gradient"], jax.grad(loss)(w, x)) < 0.02
+    assert loss(page["new_w"], x) < loss(w, x)
 
 
 def test_the_code_for_several_hosts_runs_alone_too():
@@ -61,15 +83,15 @@ def test_the_references_example():
 
 @pytest.mark.parametrize("package", PACKAGES)
 def test_docstring_examples(package):
-    modules = {getattr(package, name).__module__ for name in package.__all__}
-    results = [doctest.testmod(sys.modules[module]) for module in modules]
+    modules = {inspect.getmodule(getattr(package, name)) for name in package.__all__}
+    results = [doctest.testmod(module) for module in modules]
     assert sum(result.attempted for result in results) > 0
     assert sum(result.failed for result in results) == 0
 
 
 def test_the_reference_names_everything_public():
     documented = set(re.findall(r"[`.](\w+)", (ROOT / "docs/api.md").read_text("utf-8")))
-    public = {name for package in PACKAGES for name in package.__all__}
-    for cls in (zpp.Zero, zpp.Report, zpp.LeafReport, pallas_kernels.Quantized):
+    public = {name for package in (*PACKAGES, zpp.collectives) for name in package.__all__}
+    for cls in (zpp.Zero, zpp.Report, zpp.LeafReport, zpp.Int8Weight, pallas_kernels.Quantized):
         public |= {*dir(cls), *cls.__dataclass_fields__} - {"mesh"}
     assert {name for name in public - documented if name[0] != "_"} == set()

@@ -74,6 +74,7 @@ def tied_table(table, tokens):
     return jnp.mean(jax.nn.logsumexp(table[tokens] @ table.T, axis=-1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mesh", "plan"),
     [("2x4", "hpZ"), ("3x2", "stage1"), ("1x8", "stage2"), ("8x1", "stage3"), ("1x1", "stage0")],

@@ -26,6 +26,7 @@ def run(*args):
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=400)
 
 
+@pytest.mark.slow
 def test_the_loss_falls_as_it_does_without_quantization():
     losses = {}
     for recipe in ("default", "unquantized"):
@@ -43,6 +44,7 @@ def test_the_loss_falls_as_it_does_without_quantization():
 TINY = "--width", "32", "--layers", "1", "--context", "8", "--batch-size", "4", "--save-every", "5"
 
 
+@pytest.mark.slow
 def test_a_preempted_job_saves_and_resumes_where_it_was(tmp_path):
     def latest(folder):
         return max(

@@ -145,6 +145,38 @@ def test_a_step_for_16_h100s_calls_the_kernels_and_sends_what_the_report_says(h1
     assert bits == pytest.approx(report.cross_node_bits_per_parameter, rel=0.01)
 
 
+def test_a_tensor_parallel_step_for_h100s_calls_the_kernels(h100s):
+    def loss(p, x):
+        return jnp.sum(jnp.tanh(x @ p["whole"] @ p["up"]) @ p["down"], dtype=jnp.float32)
+
+    def array(shape, dtype, *spec):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P(*spec)))
+
+    mesh = jax.sharding.Mesh(np.reshape(h100s, (2, 4, 2)), ("node", "local", "model"))
+    zero = zpp.Zero.plus_plus(mesh, compute_dtype=jnp.bfloat16, strict=True)
+    specs = {"whole": (), "up": (None, "model"), "down": ("model",)}
+    params = {name: array((512, 512), jnp.float32, *spec) for name, spec in specs.items()}
+    compiled = compile_step(zero, loss, params, array((16, 512), jnp.bfloat16, ("node", "local")))
+    assert KERNEL_CALL in compiled.as_text()
+    bits = hlo.bits_per_parameter(hlo.collectives(compiled, 8), 3 * 512**2, 2)
+    assert bits == pytest.approx(8.125 + 4.25, abs=0.01)
+
+
+def test_the_public_collectives_call_the_kernels_under_check_vma(h100s):
+    axes, link = ("node", "local"), zpp.collectives.reduce_gradients()
+
+    @jax.jit
+    @jax.shard_map(
+        mesh=zpp.make_mesh(devices=h100s), in_specs=jax.P(axes), out_specs=(jax.P(axes), jax.P())
+    )
+    def f(w):
+        gradient = jax.grad(lambda w: jnp.sin(zpp.collectives.all_gather(w)).sum())(w)
+        return gradient, link.update(gradient, link.init(w))[0]
+
+    compiled = f.lower(jax.ShapeDtypeStruct((512, 512), jnp.float32)).compile()
+    assert compiled.as_text().count(KERNEL_CALL) == 2 + 3 + 7  # The link's sums return in two hops.
+
+
 @pytest.mark.usefixtures("h100s")
 @pytest.mark.parametrize(
     ("script", "options", "want"),

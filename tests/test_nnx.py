@@ -180,6 +180,17 @@ def test_a_change_that_cannot_be_kept_is_refused(mesh):
     assert_close(arrays(model), before, 0)
 
 
+@pytest.mark.parametrize("kind", ["ref", "hijax"])
+def test_variables_that_are_references_are_refused(kind):
+    def make():
+        return nnx.Dict(w=nnx.Param(jnp.ones((16, 16)), **{kind: True}))
+
+    zero = zpp.Zero(mesh_of())
+    for use in (lambda: zero.init(make), lambda: zero.shard_params(make())):
+        with pytest.raises(ValueError, match="w is a mutable reference"):
+            use()
+
+
 def test_a_split_model_trains():
     def loss(state, x):
         return jnp.mean(nnx.merge(graph, state)(x) ** 2)

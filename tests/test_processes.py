@@ -56,6 +56,7 @@ def test_two_hosts_give_the_losses_of_one_process(tmp_path, cluster, unbroken):
         assert result["nodes"] == [[0] * 4, [1] * 4]
         assert (result["shard"], result["params"], result["global batch"]) == (8, True, True)
         assert result["keys"] == keys
+        assert result["pretrained"] == sum(range(4 * 8))
         assert "6 rows, which 4 devices" in result["odd rows"]
         assert "in 1 of its leaves, such as b" in result["other params"]
         assert "different models" in result["other keys"]

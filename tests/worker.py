@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from safetensors.numpy import save_file
 
 import zeropp_jax as zpp
 
@@ -94,10 +95,25 @@ def placement(zero):
         "other examples": refused(zero.init, jnp.zeros_like, np.full(4, rank)),
         "traced": jax.eval_shape(lambda: zero.init(init, key))["w"].shape
         + jax.jit(lambda: zero.shard_params(square))().shape,
+        "pretrained": pretrained(zero),
         "other folders": refused(zpp.shared_folder, f"disk{rank}"),
         "other buckets": refused(zpp.shared_folder, f"gs://bucket/{rank}"),
         "no folder": refused(zpp.shared_folder, f"{os.devnull}/x" if rank else "disk0"),
     }
+
+
+def pretrained(zero):
+    """A file's weights, on a mesh with a tensor-parallel axis, where two devices share each row."""
+    rank, w = jax.process_index(), np.arange(64 * 8, dtype=np.float32).reshape(64, 8)
+    mesh = jax.sharding.Mesh(zero.mesh.devices.reshape(2, 2, 2), ("node", "local", "model"))
+    zero, name = zpp.Zero(mesh, min_shard_size=0), f"weights{rank}.safetensors"
+    save_file({"w": w}, name)
+    split = jax.NamedSharding(mesh, jax.P(None, "model"))
+    params = zero.load_safetensors(
+        name, {"w": jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=split)}
+    )
+    batch = zero.shard_batch(np.eye(64, dtype=np.float32)[2 * rank : 2 * rank + 2])
+    return float(jax.jit(zero.wrap(lambda p, x: (x @ p["w"]).sum()))(params, batch))
 
 
 def die_before_committing(step):

@@ -10,8 +10,8 @@ from jax import lax
 
 from zeropp_jax import _frozen
 from zeropp_jax._arguments import Arguments
-from zeropp_jax._collectives import Route
 from zeropp_jax._explicit import constrained, is_explicit
+from zeropp_jax._hops import Route
 from zeropp_jax._interpreter import Program, Usage
 from zeropp_jax._layout import Layout
 from zeropp_jax._plan import Plan

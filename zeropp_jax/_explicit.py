@@ -1,17 +1,19 @@
 """Meshes with Explicit axes, where an array's sharding is part of its type.
 
 This package works on the same devices with Auto axes. Arrays change types at its borders, which
-moves no data. On a mesh with Auto axes only, nothing here does anything.
+moves no data.
 """
 
 import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from zeropp_jax._grid import Grid, only
+from zeropp_jax._tree import PyTree, split_arrays
 
 T = TypeVar("T")
 
@@ -59,6 +61,20 @@ def constrained(grid: Grid, x: Any, spec: PartitionSpec) -> jax.Array:
     with automatic(grid):
         x = grid.pin(untyped(grid, x), spec)
     return typed(grid, x, spec)
+
+
+def run_automatically(
+    grid: Grid,
+    f: Callable[..., PyTree],
+    specs: Callable[[PyTree], Sequence[PartitionSpec]],
+    *args: Any,
+    auto: bool = True,
+) -> PyTree:
+    """`f(*args)`, left to XLA's partitioner. `specs` says how to split each array of the result."""
+    with automatic(grid, auto):
+        out = f(*jax.tree.map(functools.partial(untyped, grid), args) if auto else args)
+    arrays, rebuild = split_arrays(out)
+    return rebuild(constrained(grid, x, spec) for x, spec in zip(arrays, specs(out), strict=True))
 
 
 def either_way(grid: Grid, trace: Callable[[bool], T]) -> T:

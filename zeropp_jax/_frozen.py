@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from zeropp_jax._creation import create
+from zeropp_jax._explicit import run_automatically
 from zeropp_jax._graph import Graph
 from zeropp_jax._grid import Grid
 from zeropp_jax._int8 import Int8Weight
 from zeropp_jax._layout import Layout
 from zeropp_jax._plan import Plan
 from zeropp_jax._roles import Role, roles
-from zeropp_jax._state import create, run_automatically
 from zeropp_jax._tree import PyTree, named_arrays, split_arrays
 
 

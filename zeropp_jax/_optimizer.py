@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from zeropp_jax._creation import create
+from zeropp_jax._explicit import run_automatically
 from zeropp_jax._graph import is_node
 from zeropp_jax._plan import Plan
 from zeropp_jax._roles import Role, roles
-from zeropp_jax._state import create, run_automatically
 from zeropp_jax._tree import PyTree, is_array, named_arrays, split_arrays
 
 

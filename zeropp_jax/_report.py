@@ -11,8 +11,8 @@ from jax.sharding import PartitionSpec
 
 import pallas_kernels
 from zeropp_jax._call import Call, Leaf, is_idle
-from zeropp_jax._collectives import Level, Route
 from zeropp_jax._graph import Graph
+from zeropp_jax._hops import Level, Route
 from zeropp_jax._interpreter import received_bytes
 from zeropp_jax._layout import Layout
 from zeropp_jax._plan import Plan

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from zeropp_jax._collectives import Level, Route, make_route
+from zeropp_jax._hops import Level, Route, make_route
 from zeropp_jax._interpreter import Usage
 from zeropp_jax._layout import Layout
 from zeropp_jax._plan import Plan

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from zeropp_jax._flax import is_box
+from zeropp_jax._flax import is_box, is_variable
 from zeropp_jax._int8 import is_int8
 
 PyTree = Any
@@ -46,6 +46,11 @@ def entries(tree: PyTree) -> list[Entry]:
         whole = lambda x: x is not box and (is_box(x) or is_int8(x))  # noqa: E731
         for keys, x in jax.tree.leaves_with_path(tree, is_leaf=whole):
             path = (*start, *keys[box is not None :])
+            if isinstance(x, jax.Ref) or (is_variable(x) and x.hijax):
+                raise ValueError(
+                    f"{path_name(path)} is a mutable reference, which cannot be sharded here: use "
+                    "an array, or an NNX Variable with ref=False and hijax=False."
+                )
             if is_box(x):
                 yield from visit(x, path, x)
             elif is_int8(x):

@@ -7,7 +7,7 @@ from typing import Any
 import optax
 from jax.sharding import Mesh
 
-from zeropp_jax import _compat, _frozen, _loading, _optimizer, _report, _state, _wrap
+from zeropp_jax import _compat, _creation, _frozen, _loading, _optimizer, _report, _state, _wrap
 from zeropp_jax._plan import Plan
 from zeropp_jax._tree import PyTree
 
@@ -68,7 +68,7 @@ class Zero(Plan):
 
         It may be any pytree, or an NNX module.
         """
-        return _state.init(self, init_fn, args, kwargs)
+        return _creation.init(self, init_fn, args, kwargs)
 
     def shard_params(self, params: PyTree) -> PyTree:
         """Existing parameters, with the same tree, shapes and values, as sharded masters.

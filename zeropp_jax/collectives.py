@@ -25,8 +25,8 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from zeropp_jax._codec import GRADIENT_RECIPE, WEIGHT_RECIPE, Codec, CodecPair, is_codec_pair
-from zeropp_jax._collectives import Level, Route, encode_shard, gather, make_route, reduce
 from zeropp_jax._grid import Axes, Grid
+from zeropp_jax._hops import Level, Route, encode_shard, gather, make_route, reduce
 from zeropp_jax._layout import Layout
 
 __all__ = ["all_gather", "reduce_gradients", "reduce_scatter"]

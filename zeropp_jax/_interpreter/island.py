@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from zeropp_jax._collectives import Level, Route
 from zeropp_jax._grid import Grid
+from zeropp_jax._hops import Level, Route
 from zeropp_jax._interpreter.actions import Island
 from zeropp_jax._interpreter.expression import Expression, Recipe, linearize
 from zeropp_jax._interpreter.operation import Operation

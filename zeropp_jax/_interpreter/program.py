@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.sharding import PartitionSpec
 
-from zeropp_jax._collectives import Route
 from zeropp_jax._compat import trace
 from zeropp_jax._explicit import automatic, either_way, is_explicit, typed, untyped
 from zeropp_jax._grid import Grid
+from zeropp_jax._hops import Route
 from zeropp_jax._interpreter.actions import Bind
 from zeropp_jax._interpreter.analysis import Analysis
 from zeropp_jax._interpreter.batch import Origin, Rows, row_dim

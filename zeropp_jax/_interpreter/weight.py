@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from zeropp_jax._collectives import Level, Route, encode_shard, gather, reduce
 from zeropp_jax._grid import Grid
+from zeropp_jax._hops import Level, Route, encode_shard, gather, reduce
 from zeropp_jax._layout import merge_dim
 
 

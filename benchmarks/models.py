@@ -1,0 +1,66 @@
+"""For each kind of model: how far gradients are from one device's, and what ZeRO++ sends."""
+
+import argparse
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import hlo
+import zeropp_jax as zpp
+from zoo import MODELS, Case
+
+WIDTH, SMALL_WIDTH = 1024, 32
+
+
+def gradient_error(name: str, mesh: jax.sharding.Mesh) -> float:
+    """The largest relative L2 error of the loss or of any leaf's gradient, with no codec."""
+    case = MODELS[name](SMALL_WIDTH)
+    zero = zpp.Zero(mesh, secondary_partition=True, min_shard_size=64, strict=True)
+    params = jax.jit(case.init)()
+    got = _step(zero, case)(zero.shard_params(params), zero.shard_batch(case.batch))
+    if isinstance(params, nnx.Module):
+        wrt = nnx.DiffState(0, case.trainable or nnx.Param)
+        want = nnx.jit(nnx.value_and_grad(case.loss, argnums=wrt))(params, case.batch)
+    else:
+        want = jax.jit(jax.value_and_grad(case.loss))(params, case.batch)
+    errors = jax.tree.map(
+        lambda a, b: np.linalg.norm(a - b) / np.linalg.norm(b), *jax.device_get((got, want))
+    )
+    return float(np.max(jax.tree.leaves(errors)))
+
+
+def cross_node_bits(name: str, mesh: jax.sharding.Mesh, width: int = WIDTH) -> tuple[float, float]:
+    """Bits a parameter in the compiled step: all of them, and those that are not the plan's own."""
+    case = MODELS[name](width)
+    zero = zpp.Zero.plus_plus(mesh, compute_dtype=jnp.bfloat16, strict=True)
+    params = zero.abstract(jax.eval_shape(case.init))
+    compiled = _step(zero, case).lower(params, zero.shard_batch(case.batch)).compile()
+    found = hlo.collectives(compiled, mesh.shape["local"])
+    others = [c for c in found if "weights_" not in c.name and "gradients_" not in c.name]
+    count, nodes = sum(x.size for x in jax.tree.leaves(params)), mesh.shape["node"]
+    return hlo.bits_per_parameter(found, count, nodes), hlo.bits_per_parameter(others, count, nodes)
+
+
+def _step(zero: zpp.Zero, case: Case) -> Any:
+    gradient = zero.value_and_grad(case.loss, trainable=case.trainable)
+    return jax.jit(gradient, compiler_options=zero.compiler_options)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--width", type=int, default=WIDTH, help="default: %(default)s")
+    width = parser.parse_args().width
+    jax.config.update("jax_num_cpu_devices", 8)
+    mesh = zpp.make_mesh(4, jax.devices("cpu"))
+    print("| Model | Gradient error | Cross-node bits a parameter | Of those, activations |")
+    print("|---|---|---|---|")
+    for name in MODELS:
+        error, (bits, others) = gradient_error(name, mesh), cross_node_bits(name, mesh, width)
+        print(f"| {name} | {error:.0e} | {bits:.2f} | {others:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
