@@ -161,6 +161,19 @@ def test_a_scanned_nnx_lora_model_on_an_int8_base_with_a_copy():
     assert_close(got, want(plain, case.batch))
 
 
+def test_a_buffer_that_the_step_changes_is_not_copied():
+    def f(model, x):
+        model["average"][...] *= 0.5
+        return jnp.sum(x @ model["w"] @ model["average"])
+
+    zero = zpp.Zero(mesh_of(), strict=True)
+    model = nnx.Dict(w=nnx.Param(PARAMS["base"][0]), average=nnx.Variable(PARAMS["head"]))
+    model = zero.shard_params(model)
+    copy, step = zero.init_weight_copy(model), zero.wrap(f, trainable=False)
+    first, second = (nnx.jit(lambda m, c: step(m, X, weight_copy=c))(model, copy) for _ in range(2))
+    assert_close(second, first / 2)
+
+
 ZERO = zpp.Zero(mesh_of())
 
 
@@ -171,6 +184,7 @@ ZERO = zpp.Zero(mesh_of())
         (lambda: step_of(ZERO, MASK | {"a": "train"})(PARAMS, X), "has the leaf 'train'"),
         (lambda: step_of(ZERO, False)(PARAMS, X), "no floating-point array to train"),
         (lambda: step_of(ZERO, nnx.LoRAParam)(PARAMS, X), "the tree has no NNX Variables"),
+        (lambda: ZERO.wrap(loss, lambda _: False)(PARAMS, X), "selects no floating-point"),
         (lambda: ZERO.quantize_frozen(PARAMS, True), "nothing to quantize"),
         (lambda: ZERO.init_weight_copy(PARAMS, trainable=True), "leaves no weight frozen"),
         (lambda: step_of(ZERO)(PARAMS, X, weight_copy=PARAMS), "weight_copy is a dict"),

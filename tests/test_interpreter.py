@@ -262,6 +262,16 @@ def test_a_while_loop_fetches_its_weights_once():
     assert_close(got, jax.jit(generate)(w, x, 3))
 
 
+def test_a_while_loop_that_each_row_ends_by_itself_falls_back():
+    def f(w, x):
+        return jax.vmap(lambda x: lax.while_loop(lambda x: x @ x > 0.1, lambda x: x @ w / 4, x))(x)
+
+    w, x = normal(SQUARE), normal((ROWS, WIDTH), seed=1, scale=1)
+    with pytest.warns(zpp.FallbackWarning, match="in while"):
+        got = jax.jit(zpp.Zero(mesh_of(), min_shard_size=0).wrap(f))(w, x)
+    assert_close(got, jax.jit(f)(w, x))
+
+
 def test_a_platforms_own_branch_is_never_lowered_for_another():
     def f(x, w):
         return lax.platform_dependent(x, w, cpu=layer, default=lambda x, w: foreign(x) @ w)

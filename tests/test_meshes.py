@@ -94,11 +94,11 @@ def test_a_tensor_parallel_axis_adds_no_cross_node_bytes(make, explicit):
     assert "[256,512]" not in text  # No device ever has a whole layer.
 
 
-@pytest.mark.parametrize("way", ["metadata", "logical", "constraint", "explicit"])
+@pytest.mark.parametrize("way", ["metadata", "logical", "constraint", "mixed", "explicit"])
 def test_init_finds_the_users_sharding(way):
     def annotate(*names):
         usual = nn.initializers.lecun_normal()
-        if way == "metadata":
+        if way == "metadata" or (way == "mixed" and names[0]):
             return nn.with_partitioning(usual, names)
         if way == "logical":
             return nn.with_logical_partitioning(usual, [name and "mlp" for name in names])
@@ -111,9 +111,8 @@ def test_init_finds_the_users_sharding(way):
     model = nn.Sequential([up, nn.Dense(256, kernel_init=annotate("model", None), dot_general=dot)])
     with jax.set_mesh(zero.mesh), nn.logical_axis_rules([("mlp", "model")]):
         params = zero.init(model.init, jax.random.key(0), X)["params"]
-    params = nn.unbox(params)
     state = jax.jit(zero.shard_optimizer(optax.adam(0.1)).init)(params)
-    for tree in params, state[0].nu:
+    for tree in nn.unbox((params, state[0].nu)):
         assert tree["layers_0"]["kernel"].sharding.spec == P(("local", "node"), "model")
         assert tree["layers_1"]["kernel"].sharding.spec == P("model", ("local", "node"))
 
@@ -166,6 +165,18 @@ def test_single_device_code_runs_on_jaxs_default_mesh(in_context):
     assert_close(got, one_device_step(model.loss, jax.device_get(params), tokens))
     assert jax.tree.map(jax.typeof, got[1]) == jax.tree.map(jax.typeof, params)
     assert logits.sharding.spec[0] == ROWS
+
+
+def test_on_explicit_axes_new_state_keeps_its_type_and_a_bug_its_message():
+    def f(p, tokens, mean):
+        return 0.9 * p["table"], mean + p["table"][tokens].mean(0)
+
+    zero, tokens = zpp.Zero(own_mesh(True, node=2, local=4)), np.arange(24)
+    params, mean = zero.shard_params(normal({"table": (32, 16)})), zero.shard_params(X[0, :16])
+    table, new = jax.jit(zero.wrap(f))(params, zero.shard_batch(tokens), mean)
+    assert (table.sharding, new.sharding.spec[0]) == (params["table"].sharding, ("local", "node"))
+    with pytest.raises(TypeError, match="incompatible shapes"):
+        zero.wrap(f)(params, zero.shard_batch(tokens), np.ones(3))
 
 
 @pytest.mark.parametrize("devices", [8, 1])

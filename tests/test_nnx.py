@@ -167,7 +167,7 @@ def test_a_change_that_cannot_be_kept_is_refused(mesh):
     def clips(model, x):
         model.first.kernel[...] = model.first.kernel[...].clip(-0.1, 0.1)
 
-    zero, model = zpp.Zero(mesh_of(mesh)), Net(nnx.Rngs(0))
+    zero, model = zpp.Zero(mesh_of(mesh), compute_dtype=jnp.bfloat16), Net(nnx.Rngs(0))
     before = arrays(model)
     with pytest.raises(ValueError, match="changed the parameter first/kernel"):
         zero.wrap(clips)(model, X)
@@ -175,9 +175,94 @@ def test_a_change_that_cannot_be_kept_is_refused(mesh):
         zero.wrap(lambda model, x: model.eval())(model, X)
     with pytest.raises(Exception, match="trace level"):
         jax.jit(lambda x: zero.wrap(Net.__call__)(model, x))(X)
-    with pytest.raises(ValueError, match=r"use it through nnx\.Optimizer"):
-        zero.shard_optimizer(optax.adam(0.1)).init(model)
     assert_close(arrays(model), before, 0)
+
+
+@pytest.mark.parametrize("norm", [nnx.WeightNorm, nnx.SpectralNorm])
+def test_a_layer_that_sets_its_own_weights_sets_the_masters(norm):
+    def make():
+        return norm(nnx.Linear(16, 16, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(1))
+
+    def loss(model, x):
+        return jnp.mean(jnp.sin(1 + model(x)))
+
+    zero, plain = zpp.Zero(mesh_of()), make()
+    model = zero.init(make)
+    got = nnx.jit(zero.value_and_grad(loss))(model, X)
+    assert_close(got, nnx.jit(nnx.value_and_grad(loss))(plain, X))
+    assert_close(arrays(model), arrays(plain))
+
+
+def test_a_module_falls_back_in_nnx_shard_map_and_keeps_its_masters():
+    def loss(model, x):
+        rows = jax.P(("node", "local"))
+        specs = dict(mesh=zero.mesh, in_specs=(jax.P(), rows), out_specs=rows)
+        return nnx.shard_map(lambda model, x: model(x), **specs)(model, x).sum()
+
+    zero = zpp.Zero(mesh_of(), compute_dtype=jnp.bfloat16, min_shard_size=64)
+    model = zero.init(lambda: nnx.Linear(16, 16, rngs=nnx.Rngs(0)))
+    before = arrays(model)
+    with pytest.warns(zpp.FallbackWarning, match="kernel in shard_map"):
+        _, grads = nnx.jit(zero.value_and_grad(loss))(model, X)
+    assert_close(grads["kernel"][...], np.tile(X.sum(0)[:, None], 16), 0.02)
+    assert_close(arrays(model), before, 0)
+
+
+def test_array_attributes_python_numbers_and_state_that_grows():
+    class Model(nnx.Module):
+        def __init__(self):
+            self.table, self.gain = jnp.arange(16.0), nnx.Param(2.0)
+
+    def loss(model, x):
+        model.sow(nnx.Intermediate, "means", x.mean())
+        return model.gain * jnp.sum(x * model.table)
+
+    zero = zpp.Zero(mesh_of())
+    for model in zero.init(Model), Model():
+        for _ in range(2):
+            _, grads = zero.value_and_grad(loss)(model, X)
+        assert_close(grads["gain"][...], np.sum(X * np.arange(16, dtype=np.float32)))
+        assert len(model.means.get_value()) == 2
+
+
+def test_statistics_in_a_split_state_are_not_rounded():
+    def loss(state, x):
+        model = nnx.merge(graph, state, copy=True)
+        return model(x).sum(), nnx.state(model, nnx.BatchStat)
+
+    graph, state = nnx.split(nnx.BatchNorm(16, momentum=0.999, rngs=nnx.Rngs(0)))
+    zero = zpp.Zero(mesh_of(), compute_dtype=jnp.bfloat16)
+    (_, stats), _ = jax.jit(zero.value_and_grad(loss, has_aux=True, trainable=nnx.Param))(state, X)
+    assert_close(stats, loss(state, X)[1])
+
+
+def test_modules_among_other_arguments_stay_sharded():
+    def loss(student, x, teacher):
+        return jnp.mean((student(x) - nnx.remat(lambda m, x: m(x))(teacher, x)) ** 2)
+
+    def reset(model, key):
+        model.kernel[...] = jax.random.normal(key, (16, 16))
+
+    zero = zpp.Zero(own_mesh(True, node=2, local=4))
+    student, teacher = (zero.shard_params(nnx.Linear(16, 16, rngs=nnx.Rngs(i))) for i in (0, 1))
+    nnx.jit(zero.value_and_grad(loss))(student, X, teacher)
+    zero.init(reset, student, jax.random.key(0))
+    assert_close(student.kernel.get_value(), jax.random.normal(jax.random.key(0), (16, 16)))
+    for model in student, teacher:
+        assert model.kernel.get_value().addressable_shards[0].data.size == 16 * 16 // 8
+
+
+def test_a_module_as_a_plain_pytree_with_optax():
+    def step(model, tx, loss):
+        grads = jax.grad(loss)(model, X)
+        return optax.apply_updates(model, tx.update(grads, tx.init(model), model)[0])
+
+    def loss(model, x):
+        return jnp.mean(model(x) ** 2)
+
+    zero, tx, model = zpp.Zero(mesh_of()), optax.adam(0.1), nnx.Linear(16, 16, rngs=nnx.Rngs(0))
+    got = jax.jit(lambda m: step(m, zero.shard_optimizer(tx), zero.wrap(loss)))(model)
+    assert_close(arrays(got), arrays(step(model, tx, loss)))
 
 
 @pytest.mark.parametrize("kind", ["ref", "hijax"])

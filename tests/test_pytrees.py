@@ -73,15 +73,31 @@ def test_equinox():
             updates, state = tx.update(grads, state, eqx.filter(params, eqx.is_inexact_array))
             return eqx.apply_updates(params, updates), state
 
-        state = tx.init(eqx.filter(params, eqx.is_inexact_array))
+        state = tx.init(eqx.filter(params, eqx.is_inexact_array) if tx is plain else params)
         for seed in range(2):
             params, state = step(params, state, jax.random.key(seed))
         return eqx.filter((params, state), eqx.is_array)
 
-    key, tx = jax.random.key(0), optax.adamw(0.01)
-    got = train(ZERO.init(make, key), ZERO.shard_optimizer(tx), ZERO.value_and_grad)
-    assert_close(got, train(make(key), tx, eqx.filter_value_and_grad))
+    key, plain = jax.random.key(0), optax.adamw(0.01)
+    got = train(ZERO.init(make, key), ZERO.shard_optimizer(plain), ZERO.value_and_grad)
+    assert_close(got, train(make(key), plain, eqx.filter_value_and_grad))
     assert got[0][0].layers[0].layers[0].weight.addressable_shards[0].data.size == 16 * 32 // 8
+
+
+def test_equinox_state():
+    def loss(w, x, state):
+        return jnp.sum(x @ w), state.set(index, state.get(index) + x.mean())
+
+    index, w = eqx.nn.StateIndex(jnp.ones(())), normal((16, 8))
+    (_, state), _ = ZERO.value_and_grad(loss, has_aux=True)(w, X, eqx.nn.State(index))
+    assert_close(state.get(index), 1 + X.mean())
+
+
+def test_a_python_number_is_a_parameter():
+    params = {"w": normal((16, 8)), "temperature": 2.0}
+    assert isinstance(ZERO.init(lambda: params)["temperature"], jax.Array)
+    _, grads = ZERO.value_and_grad(lambda p, x: p["temperature"] * jnp.sum(x @ p["w"]))(params, X)
+    assert_close(grads["temperature"], np.sum(X @ params["w"]))
 
 
 @pytest.mark.parametrize("mesh", ["2x4", "1x1"])

@@ -1,5 +1,6 @@
 """A user's function and its arguments, as a function of lists of arrays."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,13 +9,21 @@ import jax.numpy as jnp
 
 from zeropp_jax._explicit import constrained, typed
 from zeropp_jax._flax import is_variable, nnx
-from zeropp_jax._graph import Graph, is_node, without_nodes
+from zeropp_jax._graph import Graph, is_node, name_of, without_nodes
 from zeropp_jax._int8 import is_int8
 from zeropp_jax._interpreter import row_dim
 from zeropp_jax._plan import Plan
-from zeropp_jax._roles import Role, roles
+from zeropp_jax._roles import CAST, Role, roles
 from zeropp_jax._state import check_rows
-from zeropp_jax._tree import PyTree, entries, is_array, named_arrays, split_arrays
+from zeropp_jax._tree import (
+    PyTree,
+    entries,
+    is_array,
+    is_equinox,
+    named_arrays,
+    split_arrays,
+    with_arrays,
+)
 
 _RESERVED_KEYWORDS = ("loss_scale", "rounding_key")
 _HAS_ROWS = "Cache", "Intermediate"  # NNX state that is split as the batch is, not as weights are.
@@ -50,6 +59,8 @@ class Arguments:
         self._graph = Graph([params, *others])
         self.has_objects = bool(self._graph)
         pure, *pure_others = self._graph.pure
+        self._boxes = {id(x.box): x.path for x in entries(pure) if x.box is not None}
+        self._pure = pure = with_arrays(pure)
         plan._accept(pure, in_use=True)
         self._roles = roles(params, pure, trainable, plan.min_shard_size)
         leaves = list(zip(entries(pure), self._roles, strict=True))
@@ -68,20 +79,22 @@ class Arguments:
 
     def __call__(
         self, weights: Sequence[Any], batch: Sequence[Any], rest: Sequence[Any]
-    ) -> tuple[list[Any], list[tuple[Any, Any]]]:
-        """The arrays of the result and of changed state, and each weight that `f` has replaced.
-
-        NNX's transforms replace every parameter, by one that is the same.
-        """
+    ) -> tuple[list[Any], list[Any]]:
+        """The arrays of the result and of the state that `f` has set, and those they replace."""
         state, before, after = self._rebuild_rest(rest)
         sources = {True: iter(state), False: iter(weights)}
         arrays = [next(sources[role is Role.STATE]) for role in self._roles]
-        cast = {id(x) for x, role in zip(arrays, self._roles, strict=True) if role in _CAST}
+        # For each weight that may be rounded on its way: whether it has its master's dtype.
+        uncast = {
+            id(x): x.dtype == master.dtype
+            for x, (_, master, role) in zip(weights, self.weights, strict=True)
+            if role in CAST
+        }
 
         def dequantized(x: Any) -> Any:
             if is_int8(x):
                 x = x.dequantize(self._plan.compute_dtype)
-                cast.add(id(x))
+                uncast[id(x)] = False
             return x
 
         params = jax.tree.map(dequantized, self._rebuild_params(arrays), is_leaf=is_int8)
@@ -92,26 +105,28 @@ class Arguments:
             self._f, inputs[:count], dict(zip(self._keywords, inputs[count:], strict=True))
         )
 
-        pairs: list[tuple[Any, Any]] = []
-        changed, self._replaced = {}, []
-        for path, old, new in copies.changes():
-            if not cast.isdisjoint(map(id, old)):
-                pairs += zip(old, jax.tree.leaves(new), strict=True)
-                self._replaced += [path] * len(old)
-            else:
-                changed[path] = new
         results, self.result = split_arrays(out)
-        new_state, self._rebuild_state = split_arrays(list(changed.values()))
-        self._changed, self._results = list(changed), len(results)
-        return [*results, *new_state], pairs
+        replaced: list[Any] = [None] * len(results)
+        self._results, self._changes, self._rewritten = len(results), {}, {}
+        for path, old, variable in copies.changes():
+            new, rebuild = split_arrays(variable)
+            self._changes[path] = len(new), rebuild
+            old = list(filter(is_array, old))
+            if dtypes := [uncast[id(x)] for x in old if id(x) in uncast]:
+                self._rewritten[len(results)] = name_of(path), all(dtypes)
+            # A Variable with several arrays is written back whole.
+            replaced += old if len(old) == len(new) == 1 else [None] * len(new)
+            results += new
+        return results, replaced
 
-    def refuse_changed_weights(self, unchanged: Sequence[bool]) -> None:
-        for path, same in zip(self._replaced, unchanged, strict=True):
-            if not same:
+    def refuse_rounded_weights(self, is_new: Sequence[bool], exact: Sequence[bool]) -> None:
+        """Raises if `f` sets a parameter to something made from a rounded copy of it."""
+        for i, (name, uncast) in self._rewritten.items():
+            if is_new[i] and not (uncast and exact[i]):
                 raise ValueError(
-                    f"The wrapped function changed the parameter {_name(path)}, of which it has "
-                    "only a compute copy. Change it outside the function, or keep it in another "
-                    "kind of Variable than nnx.Param."
+                    f"The wrapped function changed the parameter {name}, of which it has only a "
+                    "rounded copy, so that would round the master. Change it outside the function, "
+                    "or use compute_dtype=None and, if that is not enough, quantized_weights=False."
                 )
 
     def separate(self, outputs: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -120,16 +135,16 @@ class Arguments:
 
     def update(self, state: Sequence[Any]) -> None:
         """Makes the function's changes in the user's NNX objects."""
-        modules = sum(1 for _ in jax.tree.leaves(self._params, is_leaf=is_node))
-
-        def placed(path: tuple[Any, ...], x: Any) -> Any:
-            if path[0] >= modules or is_variable(x, *_HAS_ROWS):
-                return x
-            plan, name = self._plan, _name(path)
-            return jax.tree.map(lambda x: constrained(plan._grid, x, plan._layout(name, x).spec), x)
-
-        changes = zip(self._changed, self._rebuild_state(state), strict=True)
-        self._graph.update({path: placed(path, x) for path, x in changes})
+        plan, remaining, changes = self._plan, iter(state), {}
+        for path, (count, rebuild) in self._changes.items():
+            arrays, old = [next(remaining) for _ in range(count)], self._graph.variable(path)
+            if any(x is None for x in arrays):  # It was only handed on.
+                continue
+            if id(old) in self._boxes and not is_variable(old, *_HAS_ROWS):
+                specs = (plan._layout(self._boxes[id(old)], x).spec for x in arrays)
+                arrays = list(map(functools.partial(constrained, plan._grid), arrays, specs))
+            changes[path] = rebuild(arrays)
+        self._graph.update(changes)
 
     def gradients(self, trained: Sequence[jax.Array]) -> PyTree:
         """The parameters' tree with these gradients.
@@ -137,7 +152,7 @@ class Arguments:
         A frozen leaf gets zeros, and one that can have no gradient `None`. An NNX module becomes
         the state of its trained Variables, as in `nnx.grad`.
         """
-        plan, remaining, pure = self._plan, iter(trained), self._graph.pure[0]
+        plan, remaining, pure = self._plan, iter(trained), self._pure
 
         def gradient(path: str, x: Any, role: Role) -> jax.Array | None:
             if not jnp.issubdtype(x.dtype, jnp.inexact):
@@ -160,14 +175,6 @@ class Arguments:
         return jax.tree.map(finished, self._params, self._rebuild_params(found), is_leaf=is_node)
 
 
-_CAST = Role.TRAINED, Role.FROZEN
-
-
-def _name(path: tuple[Any, ...]) -> str:
-    """A Variable's path within its object."""
-    return "/".join(map(str, path[1:]))
-
-
 def _find_batch(plan: Plan, arguments: list[Any]) -> int:
     """The position of the first argument with rows, which the devices must be able to share."""
     for position, argument in enumerate(arguments):
@@ -181,12 +188,22 @@ def _find_batch(plan: Plan, arguments: list[Any]) -> int:
 
 def _call_purely(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Calls `f`, and raises if it changes a plain argument: that is a copy, so it would be lost."""
-    before = dict(named_arrays(without_nodes((args, kwargs))))
+
+    def arrays() -> list[tuple[str, Any]]:
+        def hidden(x: Any) -> bool:  # Equinox's state cannot be read again once it has been used.
+            return is_node(x) or is_equinox(x)
+
+        return named_arrays(
+            jax.tree.map(lambda x: None if hidden(x) else x, (args, kwargs), is_leaf=hidden)
+        )
+
+    before = dict(arrays())
     out = f(*args, **kwargs)
-    for path, leaf in named_arrays(without_nodes((args, kwargs))):
+    for path, leaf in arrays():
         if before.get(path) is not leaf:
+            name = "/".join(path.split("/")[2:]) or "the value"
             raise ValueError(
-                f"The wrapped function changed {path.split('/', 2)[-1]} in one of its arguments, "
+                f"The wrapped function changed {name} in one of its arguments, "
                 "and that change would be lost. Return new state as an auxiliary output instead, "
                 "or keep it in an NNX module."
             )

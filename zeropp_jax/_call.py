@@ -74,7 +74,9 @@ class Call:
             self._program = Program(
                 plan._grid, given, types, given.batch, given.rest, plan.batch_dim
             )
-            given.refuse_changed_weights(self._program.unchanged)
+            lossless = is_idle(plan) or plan._weight_codec is None
+            exact = [lossless or x for x in self._program.from_masters]
+            given.refuse_rounded_weights(self._program.is_new, exact)
             self.leaves = list(map(self._routed, self.leaves, self._program.usages))
 
     @property
@@ -112,7 +114,7 @@ class Call:
             frozen = {
                 path: (x.shape, plan._compute_dtype_of(x, role))
                 for path, x, role in weights
-                if role is not Role.TRAINED and _frozen.can_copy(x)
+                if _frozen.can_copy(x, role)
             }
             copies = _frozen.read_copy(self._copy, frozen)
         leaves = []

@@ -1,6 +1,6 @@
 """All that differs between the supported versions of JAX."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,9 +21,10 @@ def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, list[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
 
 
-def trace(f: Callable[..., Any], *args: Any) -> tuple[core.Jaxpr, list[Any]]:
-    """`f` without its dead code, and the constants that it takes before its own arguments."""
-    jaxpr, consts = open_jaxpr(jax.make_jaxpr(f)(*args))
+def trace(f: Callable[..., Any], *args: Any) -> tuple[core.Jaxpr, list[Any], Any]:
+    """`f`, the constants that it takes before its own arguments, and the shapes that it returns."""
+    closed, shapes = jax.make_jaxpr(f, return_shape=True)(*args)
+    jaxpr, consts = open_jaxpr(closed)
     if hasattr(partial_eval, "convert_constvars_jaxpr"):
         jaxpr = partial_eval.convert_constvars_jaxpr(jaxpr)
     else:
@@ -32,7 +33,12 @@ def trace(f: Callable[..., Any], *args: Any) -> tuple[core.Jaxpr, list[Any]]:
             invars=[*jaxpr.constvars, *jaxpr.invars],
             debug_info=jaxpr.debug_info.with_unknown_names(),
         )
-    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0], consts
+    return jaxpr, consts, shapes
+
+
+def prune(jaxpr: core.Jaxpr, wanted: Sequence[bool]) -> core.Jaxpr:
+    """A jaxpr with only these outputs, and no dead code. It keeps all its inputs."""
+    return partial_eval.dce_jaxpr(jaxpr, list(wanted), instantiate=True)[0]
 
 
 def compiler_options(platform: str) -> dict[str, Any]:

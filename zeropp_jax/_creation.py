@@ -9,9 +9,9 @@ from jax.sharding import NamedSharding
 
 from zeropp_jax import _flax, _transfer
 from zeropp_jax._explicit import automatic, either_way, run_automatically, untyped
-from zeropp_jax._graph import Graph
+from zeropp_jax._graph import Graph, mark_traced_arrays, name_of
 from zeropp_jax._plan import Plan
-from zeropp_jax._tree import PyTree, entries, named_arrays, split_arrays
+from zeropp_jax._tree import PyTree, entries, named_arrays, split_arrays, with_arrays
 
 
 def create(
@@ -27,50 +27,57 @@ def create(
     arrays, rebuild = split_arrays(given.pure)
     traced: dict[str, Any] = {}
 
-    def pure(arrays: list[Any]) -> tuple[list[Any], list[Any]]:
-        args, kwargs = given.merge(rebuild(arrays))
-        copies = Graph((args, kwargs))  # `f` may draw from an `nnx.Rngs`.
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> PyTree:
+        out = f(*args, **kwargs)
+        mark_traced_arrays((out, args, kwargs))
+        traced["graph"] = Graph(out)
+        return with_arrays(traced["graph"].pure, int | float | complex)
 
-        def call() -> PyTree:
-            traced["graph"] = Graph(f(*args, **kwargs))
-            return traced["graph"].pure
-
-        out = _flax.without_eager_sharding(call) if parameters else call()
-        results, traced["rebuild"] = split_arrays(out)
+    def pure(arrays: list[Any]) -> list[list[Any]]:
+        """The arrays of the result, and then of each Variable that `f` sets in its arguments."""
+        arguments = given.merge(rebuild(arrays))
+        copies, run = Graph(arguments), functools.partial(call, *arguments)
+        out = _flax.without_eager_sharding(run) if parameters else run()
         changes = {path: x for path, _, x in copies.changes()}
-        state, traced["changes"] = split_arrays(changes)
-        return results, state
+        parts = [split_arrays(x) for x in (out, *changes.values())]
+        traced.update(paths=list(changes), rebuilds=[rebuild for _, rebuild in parts])
+        return [arrays for arrays, _ in parts]
 
-    def shapes_if(auto: bool) -> tuple[bool, list[Any], list[Any]]:
+    def find_shapes(auto: bool) -> list[list[Any]]:
         def run(arrays: list[Any]) -> Any:
             with automatic(grid, auto):
                 return pure([untyped(grid, x) for x in arrays] if auto else arrays)
 
-        shapes, state = jax.eval_shape(run, arrays)
-        if parameters and auto and grid.others and not _annotated(traced["rebuild"](shapes)):
-            shapes = _as_compiled(run, arrays, shapes)
-        return auto, shapes, state
+        shapes = jax.eval_shape(run, arrays)
+        if parameters and auto and grid.others and not _annotated(traced["rebuilds"][0](shapes[0])):
+            shapes[0] = _as_compiled(lambda arrays: run(arrays)[0], arrays, shapes[0])
+        return shapes
 
-    auto, shapes, state = either_way(grid, shapes_if)
+    auto, (shapes, *changed) = either_way(grid, find_shapes)
     if parameters:
-        plan._accept(traced["rebuild"](shapes))
-    specs = plan._specs(traced["rebuild"](shapes)), [jax.P()] * len(state)
+        plan._accept(traced["rebuilds"][0](shapes))
+    specs = [plan._specs(traced["rebuilds"][0](shapes))] + [
+        [plan._layout(name_of(path), x).spec for x in leaves]
+        for path, leaves in zip(traced["paths"], changed, strict=True)
+    ]
     run = functools.partial(
         run_automatically, grid, pure, lambda _: jax.tree.leaves(specs), auto=auto
     )
-    results, state = jax.jit(run, out_shardings=jax.tree.map(grid.sharding, specs))(arrays)
-    given.update(traced["changes"](state))
-    return traced["graph"].merge(traced["rebuild"](results))
+    made = jax.jit(run, out_shardings=jax.tree.map(grid.sharding, specs))(arrays)
+    out, *state = (rebuild(x) for rebuild, x in zip(traced["rebuilds"], made, strict=True))
+    given.update(dict(zip(traced["paths"], state, strict=True)))
+    return traced["graph"].merge(out)
 
 
 def _annotated(tree: PyTree) -> bool:
-    return any(x.box is not None and _flax.annotation(x.box) is not None for x in entries(tree))
+    """Whether metadata says how each matrix is split."""
+    return all(_flax.annotation(x.box) is not None for x in entries(tree) if x.array.ndim > 1)
 
 
 def _as_compiled(f: Callable[..., Any], arrays: list[Any], shapes: list[Any]) -> list[Any]:
     """`shapes`, split as the constraints in `f` split them. Only the compiler shows that."""
     known = [jax.typeof(x) if isinstance(x, jax.core.Tracer) else x for x in arrays]
-    shardings, _ = jax.jit(f).lower(known).compile().output_shardings
+    shardings = jax.jit(f).lower(known).compile().output_shardings
     return [
         x.update(sharding=to) if isinstance(to, NamedSharding) else x
         for x, to in zip(shapes, shardings, strict=True)

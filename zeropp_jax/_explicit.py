@@ -77,15 +77,25 @@ def run_automatically(
     return rebuild(constrained(grid, x, spec) for x, spec in zip(arrays, specs(out), strict=True))
 
 
-def either_way(grid: Grid, trace: Callable[[bool], T]) -> T:
-    """Traces the user's code with Auto axes, or else with their own: `trace(auto)`.
+def either_way(grid: Grid, trace: Callable[[bool], T]) -> tuple[bool, T]:
+    """Traces the user's code with Auto axes, or else with their own: `auto` and `trace(auto)`.
 
     Single-device code seldom passes the type checks of Explicit axes, and code that names those
     axes passes no others. Both mean the same where both pass.
     """
     try:
-        return trace(True)
-    except Exception:
+        return True, trace(True)
+    except Exception as error:
         if not is_explicit(grid):
             raise
-        return trace(False)
+        first = error
+    try:
+        return False, trace(False)
+    except Exception as error:
+        # The error to show is the one that is not just about the kind of axes.
+        shown = error if "Auto" in str(first) else first
+    shown.add_note(
+        "The mesh has Explicit axes. An array that the function closes over keeps its type there, "
+        "so pass sharded arrays as arguments."
+    )
+    raise shown

@@ -45,7 +45,7 @@ def init_weight_copy(plan: Plan, params: PyTree, trainable: Any) -> WeightCopy:
     chosen = {
         path: (x, role)
         for (path, x), role in zip(named_arrays(pure), found, strict=True)
-        if role in (Role.FROZEN, Role.VERBATIM) and can_copy(x)
+        if can_copy(x, role)
     }
     if not chosen:
         raise ValueError(f"trainable={trainable!r} leaves no weight frozen, so none can be copied.")
@@ -63,8 +63,9 @@ def init_weight_copy(plan: Plan, params: PyTree, trainable: Any) -> WeightCopy:
     return jax.jit(run, out_shardings=jax.tree.map(plan._grid.sharding, specs))(masters)
 
 
-def can_copy(x: Any) -> bool:
-    return any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool))
+def can_copy(x: Any, role: Role) -> bool:
+    real = any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool))
+    return real and role in (Role.FROZEN, Role.VERBATIM)
 
 
 def read_copy(copy: Any, wanted: dict[str, tuple[tuple[int, ...], Any]]) -> dict[str, jax.Array]:
@@ -135,8 +136,9 @@ def _roles(plan: Plan, params: PyTree, trainable: Any) -> tuple[PyTree, list[Rol
 
 def _checksum(x: jax.Array) -> jax.Array:
     """It is the same however `x` is split, and tells a transposed matrix from the original."""
-    whole_bytes = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.int32)
-    bits = lax.bitcast_convert_type(lax.stop_gradient(whole_bytes).astype(jnp.float32), jnp.uint32)
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        x = lax.bitcast_convert_type(lax.stop_gradient(x).astype(jnp.float32), jnp.uint32)
+    bits = x.astype(jnp.uint32)
     for dim in range(x.ndim):
         bits = (bits ^ (bits >> 15) ^ lax.broadcasted_iota(jnp.uint32, x.shape, dim)) * 0x2C1B3C6D
     return jnp.sum(bits, dtype=jnp.uint32)

@@ -37,7 +37,8 @@ class Graph:
         if self._nodes:
             self._definition, self._state = nnx().split(self._nodes, graph=True)
             self.pure = self._replaced(leaves, lambda i: self._state.get(i, nnx().State({})))
-            self._leaves = {path: jax.tree.leaves(x) for path, x in _flat(self._state).items()}
+            self._variables = _flat(self._state)
+            self._leaves = {path: jax.tree.leaves(x) for path, x in self._variables.items()}
 
     def __bool__(self) -> bool:
         return bool(self._nodes)
@@ -70,21 +71,36 @@ class Graph:
                 )
         return changes
 
+    def variable(self, path: Path) -> Any:
+        """The Variable at a path, if there was one."""
+        return self._variables.get(path)
+
     def update(self, changes: dict[Path, Any]) -> None:
         """Makes in these objects the changes that were made in their copies."""
         if not changes:
             return
-        variables = _flat(self._state)
         for path, x in changes.items():
-            if is_variable(
-                variables.get(path)
-            ):  # Unlike `nnx.update`, this refuses to leak a tracer.
-                variables[path].set_raw_value(x.get_raw_value())
+            if is_variable(old := self.variable(path)):
+                old.set_raw_value(x.get_raw_value())  # Unlike `nnx.update`, it leaks no tracer.
         nnx().update(self._nodes, nnx().from_flat_state(changes))
 
     def _replaced(self, leaves: list[Any], node: Callable[[int], Any]) -> PyTree:
         replaced = (node(i) if i in self._nodes else x for i, x in enumerate(leaves))
         return jax.tree.unflatten(self._structure, replaced)
+
+
+def mark_traced_arrays(tree: PyTree) -> None:
+    """NNX takes an array attribute for data, but a traced one for a static value."""
+    for root in filter(is_node, jax.tree.leaves(tree, is_leaf=is_node)):
+        for node in [x for _, x in nnx().iter_graph(root, graph=True) if is_node(x)]:
+            for name, value in list(vars(node).items()):
+                if isinstance(value, jax.core.Tracer):
+                    setattr(node, name, nnx().data(value))
+
+
+def name_of(path: Path) -> str:
+    """A Variable's path within its object."""
+    return "/".join(map(str, path[1:]))
 
 
 def on_state(f: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:

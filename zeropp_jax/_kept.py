@@ -58,13 +58,15 @@ class UserSplits:
         return tuple(axis for axis in self._grid.others if axis in self._grid.mesh.auto_axes)
 
     def _find(self, entry: Entry) -> Kept | None:
-        x = entry.array
-        spec = None if entry.box is None or entry.is_scale else annotation(entry.box)
-        if spec is None or len(spec) > x.ndim:  # Optimizer state may inherit it, in another shape.
-            spec = self._shown(x)
-        if spec is None:
-            return self._recall(entry.path, x.shape)
-        return axes_of(spec, x.ndim, self._grid.others)
+        x, others = entry.array, self._grid.others
+        spec = None if entry.is_scale else annotation(entry.box)
+        # Optimizer state may inherit metadata in another shape, and logical names may lack rules.
+        named = None if spec is None or len(spec) > x.ndim else axes_of(spec, x.ndim, others)
+        if named and any(named):
+            return named
+        if (shown := self._shown(x)) is not None:
+            return axes_of(shown, x.ndim, others)
+        return self._recall(entry.path, x.shape) or named
 
     def _shown(self, x: Any) -> PartitionSpec | None:
         traced = isinstance(x, jax.core.Tracer)

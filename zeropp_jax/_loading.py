@@ -84,7 +84,7 @@ def _check(
         if answer is None:
             if isinstance(leaf.array, jax.ShapeDtypeStruct):
                 faults.append(
-                    f"{leaf.path} has no source, and is abstract, so it has no value either"
+                    f"{leaf.path} has no source, and is abstract: make `like` with Zero.init"
                 )
             continue
         reads, shape = _reads(leaf.path, answer), leaf.array.shape

@@ -8,10 +8,9 @@ import optax
 
 from zeropp_jax._creation import create
 from zeropp_jax._explicit import run_automatically
-from zeropp_jax._graph import is_node
 from zeropp_jax._plan import Plan
 from zeropp_jax._roles import Role, roles
-from zeropp_jax._tree import PyTree, is_array, named_arrays, split_arrays
+from zeropp_jax._tree import PyTree, is_array, named_arrays, split_arrays, with_arrays
 
 
 def shard_optimizer(
@@ -56,17 +55,13 @@ def _trained(tree: PyTree, trainable: Any) -> PyTree:
     """`tree` with `None` for each leaf that is not trained, which Optax then passes over."""
     if tree is None:
         return None
-    if any(map(is_node, jax.tree.leaves(tree, is_leaf=is_node))):
-        raise ValueError(
-            "The optimizer got an NNX module: use it through nnx.Optimizer, or pass it "
-            "nnx.state(model, nnx.Param)."
-        )
+    tree = with_arrays(tree)
     arrays, rebuild = split_arrays(tree)
     found = roles(tree, tree, trainable)
     kept = rebuild(
         x if role is Role.TRAINED else None for x, role in zip(arrays, found, strict=True)
     )
-    return jax.tree.map(lambda x: x if is_array(x) or isinstance(x, float) else None, kept)
+    return jax.tree.map(lambda x: x if is_array(x) else None, kept)
 
 
 def _with_zeros(updates: PyTree, like: PyTree) -> PyTree:

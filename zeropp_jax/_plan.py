@@ -16,7 +16,7 @@ from zeropp_jax._grid import Grid, check_axes
 from zeropp_jax._kept import UserSplits
 from zeropp_jax._layout import Layout
 from zeropp_jax._placement import Rule, check_rules, place, ruled, unsplit
-from zeropp_jax._roles import Role
+from zeropp_jax._roles import CAST, Role
 from zeropp_jax._tree import PyTree, entries, named_arrays
 
 
@@ -79,7 +79,7 @@ class Plan:
 
     def _compute_dtype_of(self, leaf: Any, role: Role) -> jnp.dtype:
         dtype: Any = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
-        casts = role is not Role.VERBATIM and jnp.issubdtype(dtype, jnp.floating)
+        casts = role in CAST and jnp.issubdtype(dtype, jnp.floating)
         return jnp.dtype(self.compute_dtype) if casts and self.compute_dtype is not None else dtype
 
     def _whole(self, path: str, leaf: Any) -> Layout:

@@ -1,6 +1,7 @@
 """Which leaves are trained, and what the others are."""
 
 import enum
+import textwrap
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from zeropp_jax import _flax
-from zeropp_jax._graph import is_node
+from zeropp_jax._graph import Graph, is_node
 from zeropp_jax._tree import Entry, PyTree, entries, is_array
 
 _STATE = "BatchStat", "Cache", "Intermediate", "RngState"
@@ -17,8 +18,12 @@ _STATE = "BatchStat", "Cache", "Intermediate", "RngState"
 class Role(enum.Enum):
     TRAINED = enum.auto()
     FROZEN = enum.auto()  # Cast and quantized as if it were trained.
-    VERBATIM = enum.auto()  # Frozen, and sent as it is: integers, int8 weights, NNX's buffers.
+    VERBATIM = enum.auto()  # Frozen, and sent as it is: integers and int8 weights.
+    BUFFER = enum.auto()  # The same, but a step may change it: NNX's other large Variables.
     STATE = enum.auto()  # What an NNX module counts or averages. It is no weight at all.
+
+
+CAST = Role.TRAINED, Role.FROZEN  # These take the compute dtype and the codecs.
 
 
 def roles(params: PyTree, pure: PyTree, trainable: Any, min_size: int = 0) -> list[Role]:
@@ -36,21 +41,31 @@ def roles(params: PyTree, pure: PyTree, trainable: Any, min_size: int = 0) -> li
         pure,
         is_leaf=is_node,
     )
-    is_parameter = _flags(usual, pure)
-    selected = is_parameter if trainable is None else _flags(_mask(trainable, params, pure), pure)
+    by_default = _flags(usual, pure)
+    selected = by_default if trainable is None else _flags(_mask(trainable, pure), pure)
 
-    def role(entry: Entry, is_parameter: bool, selected: bool) -> Role:
-        stateful = not is_parameter and _flax.is_variable(entry.box, *_STATE)
-        if stateful or not (is_parameter or selected or entry.array.size >= min_size):
+    def role(entry: Entry, by_default: bool, selected: bool) -> Role:
+        x, box = entry.array, entry.box
+        if _flax.is_variable(box, *_STATE):
             return Role.STATE
-        if entry.is_scale or not jnp.issubdtype(entry.array.dtype, jnp.inexact):
+        if not (
+            selected or (_flax.is_variable(box, "Param") if _flax.is_variable(box) else by_default)
+        ):
+            return Role.BUFFER if x.size >= min_size else Role.STATE
+        if entry.is_scale or not jnp.issubdtype(x.dtype, jnp.inexact):
             return Role.VERBATIM
-        return Role.TRAINED if selected else Role.FROZEN if is_parameter else Role.VERBATIM
+        return Role.TRAINED if selected else Role.FROZEN
 
-    return list(map(role, entries(pure), is_parameter, selected))
+    found = list(map(role, entries(pure), by_default, selected))
+    if trainable is not None and trainable is not False and Role.TRAINED not in found:
+        raise ValueError(
+            "trainable selects no floating-point parameter: correct it, or pass trainable=False to "
+            "freeze all. A function must return a mask for the whole tree, as for optax.masked."
+        )
+    return found
 
 
-def _mask(trainable: Any, params: PyTree, pure: PyTree) -> PyTree:
+def _mask(trainable: Any, pure: PyTree) -> PyTree:
     if _flax.is_filter(trainable):
         if not any(_flax.is_variable(entry.box) for entry in entries(pure)):
             raise ValueError(
@@ -60,7 +75,7 @@ def _mask(trainable: Any, params: PyTree, pure: PyTree) -> PyTree:
         return _flax.filter_mask(trainable, pure)
     if callable(trainable) and all(map(callable, jax.tree.leaves(trainable))):  # As in Optax.
         return trainable(pure)
-    return trainable
+    return Graph(trainable).pure
 
 
 def _flags(mask: PyTree, tree: PyTree) -> list[bool]:
@@ -72,7 +87,7 @@ def _flags(mask: PyTree, tree: PyTree) -> list[bool]:
     except ValueError as error:
         raise ValueError(
             "trainable does not have the structure of the parameters, or of a prefix of them: "
-            f"make it with jax.tree.map. {error}"
+            f"make it with jax.tree.map. {textwrap.shorten(str(error), 300)}"
         ) from None
     for flag in flags:
         if not isinstance(flag, bool | np.bool_):

@@ -8,7 +8,7 @@ from zeropp_jax._hops import Level, Route, make_route
 from zeropp_jax._interpreter import Usage
 from zeropp_jax._layout import Layout
 from zeropp_jax._plan import Plan
-from zeropp_jax._roles import Role
+from zeropp_jax._roles import CAST, Role
 
 
 def is_small(plan: Plan, leaf: Any, usage: Usage) -> bool:
@@ -36,7 +36,7 @@ def choose_route(
     early = early or layout.node_dim in layout.stack  # No layer can cross nodes by itself.
     value = max(value, floor, Level.NODE if plan.secondary_partition else Level.SHARD)
 
-    quantize = role is not Role.VERBATIM and plan._quantizes(path, small=small)
+    quantize = role in CAST and plan._quantizes(path, small=small)
     trained = role is Role.TRAINED
     route = make_route(
         layout,

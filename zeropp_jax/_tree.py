@@ -1,9 +1,11 @@
 """Pytrees that mix arrays with other leaves."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from zeropp_jax._flax import is_box, is_variable
@@ -30,6 +32,20 @@ class Entry(NamedTuple):
 
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def is_equinox(x: Any) -> bool:
+    eqx = sys.modules.get("equinox")
+    return eqx is not None and isinstance(x, eqx.Module | eqx.nn.State)
+
+
+def with_arrays(tree: PyTree, kinds: Any = float) -> PyTree:
+    """`tree`, with Python numbers as arrays, as under `jit`, except in Equinox's objects."""
+    if not any(isinstance(x, kinds) for x in jax.tree.leaves(tree, is_leaf=is_equinox)):
+        return tree
+    return jax.tree.map(
+        lambda x: jnp.asarray(x) if isinstance(x, kinds) else x, tree, is_leaf=is_equinox
+    )
 
 
 def path_name(path: jax.tree_util.KeyPath) -> str:

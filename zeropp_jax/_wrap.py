@@ -55,8 +55,9 @@ def value_and_grad(
             return value, (aux, state)
 
         (value, (aux, state)), gradients = jax.value_and_grad(loss, has_aux=True)(call.trained)
+        gradients = call.arguments.gradients(gradients)
         call.arguments.update(state)
-        return (value, aux) if has_aux else value, call.arguments.gradients(gradients)
+        return (value, aux) if has_aux else value, gradients
 
     return sharded
 

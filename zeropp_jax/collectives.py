@@ -57,6 +57,8 @@ def all_gather(
     """
     if not isinstance(codec, Codec | None):
         raise ValueError(f"codec={codec!r} is not valid: use a Codec or None.")
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"dtype={dtype!r} is not valid: use a floating-point dtype or None.")
     axes, x, axis = _axes(axis_name), _floats(x), _dimension(x, axis)
     route = _route(axes, node_axis, x, dtype or x.dtype, codec, gradient_codecs)
     shard_dtype = x.dtype

@@ -15,7 +15,6 @@ from zeropp_jax._interpreter.lazy import Fact, Lazy, combine, lazies_in
 from zeropp_jax._interpreter.operation import squeeze, steps_of
 from zeropp_jax._interpreter.parallel import parallel_dims
 from zeropp_jax._interpreter.primitives import (
-    IDENTITIES,
     IN_PLACE,
     PRODUCTS,
     REDUCTIONS,
@@ -155,11 +154,6 @@ class Analysis:
             for i, step in enumerate(steps, 1):  # Only a last step removes a dimension.
                 lazy = combine(step, len(shape_of(var)) + len(steps) - i, operands)
                 operands = [lazy]
-            if isinstance(first, Lazy) and name in IDENTITIES | {"transpose"}:
-                order = eqn.params.get("permutation", range(len(first.view)))
-                lazy = dataclasses.replace(
-                    lazy, base=first.base, view=tuple(first.view[d] for d in order)
-                )
             if lazy.moved_by is None and name not in IN_PLACE:
                 lazy = dataclasses.replace(lazy, moved_by=eqn)
             results.append(lazy)

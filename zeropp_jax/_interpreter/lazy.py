@@ -34,16 +34,12 @@ class Lazy:
     Attributes:
       parts: The weights.
       separable: The dimensions along which an entry can be made from entries of those.
-      view: Its dimensions, as those of `base`.
-      base: Stands for an array that it is, but for a transposition.
       moved_by: An operation in it that would move data if it were applied to the masters.
       opaque: Whether it is a leaf that no hop can carry, such as a PRNG key.
     """
 
     parts: tuple[Part, ...]
     separable: frozenset[int]
-    view: tuple[int, ...]
-    base: object = dataclasses.field(default_factory=object)
     moved_by: core.JaxprEqn | None = None
     opaque: bool = False
 
@@ -51,15 +47,11 @@ class Lazy:
     def of_leaf(cls, leaf: int, shape: tuple[int, ...], *, opaque: bool) -> Self:
         axes = tuple(Axis(dim, range(size)) for dim, size in enumerate(shape))
         separable = frozenset(() if opaque else range(len(shape)))
-        return cls((Part(Source(leaf), axes),), separable, tuple(range(len(shape))), opaque=opaque)
+        return cls((Part(Source(leaf), axes),), separable, opaque=opaque)
 
     @property
     def sources(self) -> tuple[Source, ...]:
         return tuple(dict.fromkeys(part.source for part in self.parts))
-
-    def equals(self, other: object) -> bool:
-        """Whether `other` is sure to be the same array."""
-        return isinstance(other, Lazy) and (other.base, other.view) == (self.base, self.view)
 
     def pick(self, dim: int, index: int | None, *, depth: int, in_remat: bool, scan: bool) -> Self:
         """One entry along `dim`, which stays with size 1. `index` is `None` if it is computed.
@@ -88,7 +80,7 @@ class Lazy:
             )
             return Part(source, (*part.axes[:dim], None, *part.axes[dim + 1 :]))
 
-        return dataclasses.replace(self, parts=tuple(map(picked, self.parts)), base=object())
+        return dataclasses.replace(self, parts=tuple(map(picked, self.parts)))
 
 
 def combine(step: Step, ndim: int, operands: Sequence[object]) -> Lazy:
@@ -111,9 +103,7 @@ def combine(step: Step, ndim: int, operands: Sequence[object]) -> Lazy:
         for part in lazy.parts
     )
     moved_by = next((x.moved_by for x in lazies.values() if x.moved_by is not None), None)
-    return Lazy(
-        tuple(dict.fromkeys(parts)), frozenset(lanes), tuple(range(ndim)), moved_by=moved_by
-    )
+    return Lazy(tuple(dict.fromkeys(parts)), frozenset(lanes), moved_by=moved_by)
 
 
 Fact = Lazy | Rows  # All that analysis knows of a value.

@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 from jax.sharding import PartitionSpec
 
-from zeropp_jax._compat import trace
+from zeropp_jax._compat import prune, trace
 from zeropp_jax._explicit import automatic, either_way, is_explicit, typed, untyped
 from zeropp_jax._grid import Grid
 from zeropp_jax._hops import Route
@@ -17,6 +16,7 @@ from zeropp_jax._interpreter.actions import Bind
 from zeropp_jax._interpreter.analysis import Analysis
 from zeropp_jax._interpreter.batch import Origin, Rows, row_dim
 from zeropp_jax._interpreter.execution import Execution
+from zeropp_jax._interpreter.forwarding import tokens
 from zeropp_jax._interpreter.lazy import Lazy
 from zeropp_jax._interpreter.usage import summarize
 from zeropp_jax._interpreter.weight import Weight
@@ -25,98 +25,101 @@ from zeropp_jax._interpreter.weight import Weight
 class Program:
     """`f(weights, batch, rest)`, where each argument is a list of arrays.
 
-    It returns a list of arrays too, and a list of pairs of them, which are only compared.
+    `f` returns a list of arrays too, and for each the array that it replaces, or `None`. A result
+    that is sure to be the same as that is not computed, and comes back as `None`.
 
     Attributes:
       usages: How `f` uses each weight.
-      unchanged: For each pair, whether both are sure to be the same weight.
+      is_new: For each result, whether it is computed.
+      from_masters: For each, whether it is computed from masters and not from fetched weights.
     """
 
     def __init__(
         self,
         grid: Grid,
-        f: Callable[..., tuple[list[Any], list[tuple[Any, Any]]]],
+        f: Callable[..., tuple[list[Any], list[Any]]],
         weights: Sequence[jax.ShapeDtypeStruct],
         batch: Sequence[Any],
         rest: Sequence[Any],
         batch_dim: int,
     ) -> None:
         self._grid, self._dtypes = grid, [weight.dtype for weight in weights]
-
-        def counted(*arguments: Any) -> Any:
-            results, pairs = f(*arguments)
-            self._count = len(results)
-            return results, pairs
-
-        attempt = functools.partial(_trace, grid, counted, (weights, batch, rest))
-        self._auto, self._jaxpr, consts = either_way(grid, attempt)
-        self._consts, self._arguments = consts, [*batch, *rest]
+        attempt = functools.partial(_trace, grid, f, (weights, batch, rest))
+        self._auto, (jaxpr, consts, (_, replaced)) = either_way(grid, attempt)
+        self._consts, self._batch, self._rest = consts, batch, rest
+        found = tokens(jaxpr, jaxpr.outvars, by_value=True)
+        olds = iter(found[len(replaced) :])
+        self.is_new = [x is None or next(olds) != found[i] for i, x in enumerate(replaced)]
+        self._jaxpr = prune(jaxpr, self.is_new + [False] * (len(found) - len(replaced)))
 
         def size(x: Any) -> int | None:
             dim = row_dim(x, batch_dim)
             return None if dim is None or x.shape[dim] % grid.size else x.shape[dim]
 
-        def fact(x: Any, has_rows: bool, origin: Origin = Origin.CONSTANT) -> Rows:
+        def fact(x: Any, has_rows: bool, origin: Origin) -> Rows:
             dim = row_dim(x, batch_dim)
             return dim if dim is not None and size(x) is not None and has_rows else origin
 
         # Without a batch among its arguments, a function has usually closed over one.
         rows = next(filter(None, map(size, batch or consts)), None)
-        leaves = [
-            Lazy.of_leaf(i, w.shape, opaque=not _can_travel(w)) for i, w in enumerate(weights)
-        ]
         facts = [
             *(fact(x, not batch and size(x) == rows, _origin(x)) for x in consts),
-            *leaves,
+            *(Lazy.of_leaf(i, w.shape, opaque=not _can_travel(w)) for i, w in enumerate(weights)),
             *(fact(x, True, Origin.DATA) for x in batch),
             *(fact(x, size(x) == rows, Origin.DATA) for x in rest),
         ]
         analysis = Analysis(grid, rows)
-        self._actions, outputs = analysis.walk(self._jaxpr, facts)
-        self._results, pairs = outputs[: self._count], outputs[self._count :]
+        self._actions, self._results = analysis.walk(self._jaxpr, facts)
         analysis.leave_sharded(self._results)
         self.usages = summarize(analysis.uses, len(weights))
-        self.unchanged = [
-            isinstance(old, Lazy) and old.equals(new)
-            for old, new in zip(pairs[::2], pairs[1::2], strict=True)
-        ]
+        self.from_masters = [isinstance(x, Lazy) for x in self._spread(self._results)]
 
     def run(self, masters: Sequence[jax.Array], routes: Sequence[Route | None]) -> list[Any]:
         """The results of `f`, with each weight travelling by its route."""
 
         def weight(master: jax.Array, dtype: Any, route: Route | None) -> Weight:
-            trained = route is not None and route.sink is not None
-            return Weight(_first_order(master) if trained else master, None, None, dtype, route)
+            master = untyped(self._grid, master)
+            if route is not None and route.sink is not None:
+                master = _first_order(master)
+            return Weight(master, None, None, dtype, route).ready()
 
         with automatic(self._grid):
-            masters = [untyped(self._grid, master) for master in masters]
-            weights = [x.ready() for x in map(weight, masters, self._dtypes, routes)]
-            return self._evaluate(self._actions, weights)
+            weights = list(map(weight, masters, self._dtypes, routes))
+            return self._evaluate(self._actions, masters, weights)
 
     def run_as_it_is(self, weights: Sequence[jax.Array]) -> list[Any]:
         """The results of `f`, where nothing has to travel."""
         with automatic(self._grid):
-            return self._evaluate([Bind()] * len(self._actions), weights)
+            return self._evaluate([Bind()] * len(self._actions), weights, weights)
 
-    def _evaluate(self, actions: Sequence[Any], weights: Sequence[Any]) -> list[Any]:
-        execution = Execution(self._grid)
-        results = execution.run(self._jaxpr, actions, [*self._consts, *weights, *self._arguments])
-        results = execution.arrays(results[: self._count], gather=False)
-        if not is_explicit(self._grid):
-            return results
-        return [typed(self._grid, x, self._spec(i)) for i, x in enumerate(results)]
+    def _evaluate(
+        self, actions: Sequence[Any], masters: Sequence[jax.Array], weights: Sequence[Any]
+    ) -> list[Any]:
+        execution, inputs = (
+            Execution(self._grid),
+            [*self._consts, *weights, *self._batch, *self._rest],
+        )
+        results = execution.arrays(execution.run(self._jaxpr, actions, inputs), gather=False)
+        if is_explicit(self._grid):
+            results = [typed(self._grid, x, self._spec(i, masters)) for i, x in enumerate(results)]
+        return self._spread(results)
 
-    def _spec(self, result: int) -> PartitionSpec:
-        if not self._auto:
-            aval: Any = self._jaxpr.outvars[result].aval
+    def _spec(self, result: int, masters: Sequence[jax.Array]) -> PartitionSpec:
+        """How a result is split on Explicit axes. New state is split as the old is."""
+        fact, aval = self._results[result], cast(Any, self._jaxpr.outvars[result].aval)
+        peers = [masters[x.leaf] for x in fact.sources] if isinstance(fact, Lazy) else self._rest
+        if not self._auto and not isinstance(fact, Lazy):
             return aval.sharding.spec
-        fact = self._results[result]
-        return self._grid.rows(fact if isinstance(fact, int) else None)
+        if isinstance(fact, int):
+            return self._grid.rows(fact)
+        return next((jax.typeof(x).sharding.spec for x in peers if x.shape == aval.shape), jax.P())
+
+    def _spread(self, computed: Sequence[Any]) -> list[Any]:
+        remaining = iter(computed)
+        return [next(remaining) if is_new else None for is_new in self.is_new]
 
 
-def _trace(
-    grid: Grid, f: Callable[..., Any], arguments: tuple[Sequence[Any], ...], auto: bool
-) -> tuple[bool, core.Jaxpr, list[Any]]:
+def _trace(grid: Grid, f: Callable[..., Any], arguments: Any, auto: bool) -> Any:
     def bare(x: Any) -> jax.ShapeDtypeStruct:
         aval = jax.typeof(x)
         return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
@@ -124,7 +127,7 @@ def _trace(
     if auto and is_explicit(grid):
         arguments = jax.tree.map(bare, arguments)
     with automatic(grid, auto):
-        return auto, *trace(f, *arguments)
+        return trace(f, *arguments)
 
 
 def _origin(constant: Any) -> Origin:

@@ -1,15 +1,16 @@
 """The analysis of equations that have programs of their own: calls, branches and loops."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jax.extend import core
 from jax.extend.core import primitives
 
-from zeropp_jax._compat import scan_arity
+from zeropp_jax._compat import open_jaxpr, scan_arity
 from zeropp_jax._interpreter.actions import Action, Enter
 from zeropp_jax._interpreter.batch import Origin, Rows
+from zeropp_jax._interpreter.forwarding import forwarded
 from zeropp_jax._interpreter.lazy import Fact, Lazy, combine
 from zeropp_jax._interpreter.operation import squeeze
 from zeropp_jax._interpreter.primitives import shape_of
@@ -22,9 +23,13 @@ Entered = tuple[Enter, list[Fact]]
 
 def enter(outer: "Analysis", eqn: core.JaxprEqn, facts: list[Fact]) -> Entered | None:
     """Analyses an equation's own programs, if weights can enter them."""
-    rule = _RULES.get(eqn.primitive)
-    # `lax.platform_dependent` is a `cond` whose other branches must never be lowered.
-    return rule(outer, eqn, facts) if rule and "branches_platforms" not in eqn.params else None
+    if eqn.primitive not in _RULES:
+        return None
+    if "branches_platforms" in eqn.params:  # Other platforms' branches must never be lowered.
+        return None
+    if "cond_jaxpr" in eqn.params and shape_of(open_jaxpr(eqn.params["cond_jaxpr"])[0].outvars[0]):
+        return None  # Under `vmap`, each row ends the loop at a turn of its own.
+    return _RULES[eqn.primitive](outer, eqn, facts)
 
 
 def look_inside(outer: "Analysis", eqn: core.JaxprEqn, facts: list[Fact]) -> list[Fact] | None:
@@ -57,14 +62,12 @@ def _branches(
 ) -> Entered:
     """Programs of which one runs once, on the operands from `first` on."""
     bodies, outputs = zip(*(inner.walk(jaxpr, facts[first:]) for jaxpr in jaxprs), strict=True)
-    passed, results = {}, []
+    passed = _passed(eqn, facts)
+    results: list[Fact] = []
     for i, options in enumerate(zip(*outputs, strict=True)):
-        if (operand := _same_weight(options, facts)) is not None:
-            passed[i] = operand
-            results.append(facts[operand])
-        else:
+        if i not in passed:
             inner.fall_back(eqn, options)
-            results.append(_either(options))
+        results.append(facts[passed[i]] if i in passed else _either(options))
     return Enter(bodies, passed=passed), results
 
 
@@ -81,35 +84,26 @@ def _scan(outer: "Analysis", eqn: core.JaxprEqn, facts: list[Fact]) -> Entered:
             inputs.append(Origin.CONSTANT)
         else:
             inputs.append((fact - 1 if fact else Origin.DATA) if isinstance(fact, int) else fact)
-    body, results, inner = _settle(outer, eqn, eqn.params["jaxpr"], inputs, consts, carried)
-    passed = {i: consts + i for i in range(carried) if isinstance(inputs[consts + i], Lazy)}
+    passed = _passed(eqn, facts)
+    body, results, inner = _settle(outer, eqn, eqn.params["jaxpr"], inputs, consts, carried, passed)
     gathered |= {consts + i for i in range(carried) if i not in passed}
     outer.fall_back(eqn, [facts[i] for i in sorted(gathered)])
-    stacked: list[Fact] = []
-    for i, fact in enumerate(results[carried:], carried):
-        stack = _same_weight([fact], inputs[consts + carried :])
-        if stack is not None:  # As `nnx.scan` hands back the parameters that it went over.
-            passed[i] = consts + carried + stack
-            stacked.append(facts[passed[i]])
-        else:
-            inner.fall_back(eqn, [fact])
-            stacked.append(fact + 1 if isinstance(fact, int) else _array(fact))
     outer.uses += inner.uses
+    stacked = [
+        facts[passed[i]] if i in passed else fact + 1 if isinstance(fact, int) else _array(fact)
+        for i, fact in enumerate(results[carried:], carried)
+    ]
     return Enter((body,), frozenset(gathered), passed), inputs[consts : consts + carried] + stacked
 
 
 def _while(outer: "Analysis", eqn: core.JaxprEqn, facts: list[Fact]) -> Entered:
-    first, consts, carried = (
-        eqn.params["cond_nconsts"],
-        eqn.params["body_nconsts"],
-        len(eqn.outvars),
-    )
+    params, carried, passed = eqn.params, len(eqn.outvars), _passed(eqn, facts)
+    first, consts = params["cond_nconsts"], params["body_nconsts"]
     inputs = facts[first:]
-    body, _, inner = _settle(outer, eqn, eqn.params["body_jaxpr"], inputs, consts, carried)
+    body, _, inner = _settle(outer, eqn, params["body_jaxpr"], inputs, consts, carried, passed)
     carry = inputs[consts:]
-    test, verdict = inner.walk(eqn.params["cond_jaxpr"], facts[:first] + carry)
+    test, verdict = inner.walk(params["cond_jaxpr"], facts[:first] + carry)
     inner.fall_back(eqn, verdict)
-    passed = {i: first + consts + i for i in range(carried) if isinstance(carry[i], Lazy)}
     gathered = [first + consts + i for i in range(carried) if i not in passed]
     outer.fall_back(eqn, [facts[i] for i in gathered])
     outer.uses += inner.uses
@@ -117,34 +111,32 @@ def _while(outer: "Analysis", eqn: core.JaxprEqn, facts: list[Fact]) -> Entered:
 
 
 def _settle(
-    outer: "Analysis", eqn: core.JaxprEqn, jaxpr: Any, inputs: list[Fact], consts: int, carried: int
+    outer: "Analysis",
+    eqn: core.JaxprEqn,
+    jaxpr: Any,
+    inputs: list[Fact],
+    consts: int,
+    carried: int,
+    passed: Collection[int],
 ) -> tuple[tuple[Action, ...], list[Fact], "Analysis"]:
     """Walks a loop's body until what `inputs` says of the carry holds at every turn.
 
-    A carry may start as zeros and gain its batch dimension. It stays a weight only if the body
-    hands it on as it is.
+    A carry may start as zeros, and gain its batch dimension in the body.
     """
     while True:
         inner = dataclasses.replace(outer, depth=outer.depth + 1, uses=[])
         body, results = inner.walk(jaxpr, inputs)
         before = inputs[consts : consts + carried]
-        carry = [
-            old if isinstance(old, Lazy) and old.equals(new) else _either([old, new])
-            for old, new in zip(before, results, strict=False)
-        ]
+        carry = [old if i in passed else _either([old, results[i]]) for i, old in enumerate(before)]
         if carry == before:
-            changed = (
-                new for old, new in zip(carry, results, strict=False) if not isinstance(old, Lazy)
-            )
-            inner.fall_back(eqn, changed)
+            inner.fall_back(eqn, (fact for i, fact in enumerate(results) if i not in passed))
             return body, results, inner
         inputs[consts : consts + carried] = carry
 
 
-def _same_weight(options: Sequence[Fact], facts: Sequence[Fact]) -> int | None:
-    """The position among `facts` of a weight that all options are."""
-    same = (isinstance(fact, Lazy) and all(map(fact.equals, options)) for fact in facts)
-    return next((i for i, found in enumerate(same) if found), None)
+def _passed(eqn: core.JaxprEqn, facts: Sequence[Fact]) -> dict[int, int]:
+    """The results that are a weight among the operands. Any other weight has to be gathered."""
+    return {i: j for i, j in forwarded(eqn).items() if isinstance(facts[j], Lazy)}
 
 
 def _array(fact: Fact) -> Rows:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jax.extend import core
 
-from zeropp_jax._compat import open_jaxpr, trace
+from zeropp_jax._compat import open_jaxpr, prune, trace
 from zeropp_jax._grid import Grid
 from zeropp_jax._interpreter.primitives import bytes_of
 
@@ -36,5 +36,6 @@ def received_bytes(grid: Grid, f: Callable[..., Any], *args: Any) -> tuple[int, 
                 received += sum(inner) * (eqn.params["length"] if name == "scan" else 1)
         return received
 
-    in_node, cross_node = count(trace(f, *args)[0]).tolist()
+    jaxpr, *_ = trace(f, *args)
+    in_node, cross_node = count(prune(jaxpr, [True] * len(jaxpr.outvars))).tolist()
     return in_node, cross_node
