@@ -73,7 +73,7 @@ class Builder:
             (lambda w: jnp.unstack(w, axis=dim)[i], more),
             (lambda w: jnp.split(w, n, dim)[i], changed(n * size)),
             (lambda w: lax.slice_in_dim(w, 1, None, 2, dim), changed(2 * size + 1)),
-            (lambda w: lax.dynamic_slice_in_dim(w, jnp.int32(n), size, dim), changed(size + 2)),
+            (lambda w: lax.dynamic_slice_in_dim(w, jnp.int32(n - 1), size, dim), changed(size + 2)),
             (lambda w: jnp.take(w, np.arange(size) % n, dim), changed(n)),
             (lambda w: jnp.broadcast_to(w, shape), changed(1)),
             (lambda w: jnp.tile(w, np.floor_divide(shape, changed(1))), changed(1)),

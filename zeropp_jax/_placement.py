@@ -114,7 +114,8 @@ def _best_layout(whole: Layout, dims: Sequence[int]) -> Layout:
 
     def cost(pair: tuple[int | None, int | None]) -> tuple[bool, ...]:
         may_be_layers = (d == 0 and len(shape) > 1 and shape[0] < _LONG for d in pair)
-        return (*(d is None for d in pair), *may_be_layers, pair[0] != pair[1])
+        taken = any(d is not None and whole.kept[d] for d in pair)
+        return (*(d is None for d in pair), *may_be_layers, taken, pair[0] != pair[1])
 
     pairs = [
         (local, node)

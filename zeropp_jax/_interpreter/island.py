@@ -41,6 +41,10 @@ class _Signature:
     lazy: tuple[bool, ...]
     refetch: bool
 
+    @property
+    def is_ragged(self) -> bool:
+        return self.operation.primitive.name == "ragged_dot_general"
+
 
 def run_island(
     grid: Grid, eqn: core.JaxprEqn, split: Island, operands: Sequence[Any], refetch: bool
@@ -72,56 +76,51 @@ def _island(
     if signature.refetch:
         body = jax.checkpoint(body, prevent_cse=travels)
 
-    def per_device(values: list[Any], sinks: list[Any], activations: list[Any]) -> jax.Array:
+    def per_device(values: Any, sinks: Any, activations: Any, part: Any) -> jax.Array:
         if travels and grid.platform == "cpu":
             # XLA's CPU back end would otherwise fetch every layer before it computes the first.
             values, activations = lax.optimization_barrier((values, activations))
-        return body(values, sinks, activations)
+        return body(values, sinks, activations, part)
 
+    dims = list(zip(split.operand_dims, signature.lazy, strict=True))
     in_specs = (
         [route.value_spec if route else jax.P() for route in routes],
         grid.rows(),
-        [
-            grid.rows(dim)
-            for dim, lazy in zip(split.operand_dims, signature.lazy, strict=True)
-            if not lazy
-        ],
+        [grid.rows(dim) for dim, lazy in dims if not lazy],
+        grid.rows(),
     )
+    # XLA cannot always partition `lax.axis_index` along the user's own axes.
+    numbered = signature.is_ragged or any(lazy and dim is not None for dim, lazy in dims)
     run = grid.per_rows(per_device, in_specs, grid.rows(split.result_dim))
-    return run(values, sinks, activations)
+    return run(values, sinks, activations, jnp.arange(grid.size) if numbered else None)
 
 
 def _compute(
-    signature: _Signature, values: list[Any], sinks: list[Any], activations: list[Any]
+    signature: _Signature, values: list[Any], sinks: list[Any], activations: list[Any], part: Any
 ) -> jax.Array:
+    """`part` holds the number of this device's part of the batch, where that matters."""
+
+    def own_rows(weight: jax.Array, dim: int | None) -> jax.Array:
+        if dim is None:
+            return weight
+        rows = weight.shape[dim] // signature.grid.size
+        return lax.dynamic_slice_in_dim(weight, part[0] * rows, rows, dim)
+
     inputs = [
         fetch(route, value, sink) if route else value
         for route, value, sink in zip(signature.routes, values, sinks, strict=True)
     ]
     weights, others = iter(signature.recipe(inputs)), iter(activations)
     operands = [
-        _own_rows(signature.grid, next(weights), dim) if lazy else next(others)
+        own_rows(next(weights), dim) if lazy else next(others)
         for lazy, dim in zip(signature.lazy, signature.split.operand_dims, strict=True)
     ]
-    if signature.operation.primitive.name == "ragged_dot_general":
-        operands[2] = _own_groups(signature.grid, operands[2], len(operands[0]))
+    if signature.is_ragged:
+        operands[2] = _own_groups(operands[2], part[0], len(operands[0]))
     return signature.operation(*operands)
 
 
-def _own_rows(grid: Grid, weight: jax.Array, dim: int | None) -> jax.Array:
-    """This device's part of a weight that has an entry for each row of the batch."""
-    if dim is None:
-        return weight
-    rows = weight.shape[dim] // grid.size
-    return lax.dynamic_slice_in_dim(weight, _position(grid) * rows, rows, dim)
-
-
-def _own_groups(grid: Grid, sizes: jax.Array, rows: int) -> jax.Array:
+def _own_groups(sizes: jax.Array, part: jax.Array, rows: int) -> jax.Array:
     """How many of this device's rows are in each of a ragged product's consecutive groups."""
-    ends = jnp.clip(jnp.cumsum(sizes) - _position(grid) * rows, 0, rows)
+    ends = jnp.clip(jnp.cumsum(sizes) - part * rows, 0, rows)
     return jnp.diff(ends, prepend=0).astype(sizes.dtype)
-
-
-def _position(grid: Grid) -> jax.Array:
-    """Which part of the batch this device has."""
-    return grid.per_others(lambda: lax.axis_index(grid.row_axes), (), jax.P())()
