@@ -146,6 +146,10 @@ SUPPORTED = {
     "sharding constraint": (SQUARE, constrained),
     "product of weights": (STACK, lambda x, w: layer(x, w[0] + w[1][:, :2] @ w[2][:2])),
     "tiled token": ((1, 1, WIDTH), lambda x, w: jnp.hstack([jnp.tile(w, (ROWS, 1, 1)), x])),
+    "heads repeated as often as there are rows": (
+        (WIDTH, 2),
+        lambda x, w: layer(x, jnp.repeat(w, ROWS, 1)),
+    ),
     "relative positions": (
         (5, 1),
         lambda x, w: (x @ x.mT) + w[np.subtract.outer(*[np.arange(STEPS)] * 2) % 5, 0],

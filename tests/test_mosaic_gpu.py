@@ -177,6 +177,7 @@ def test_the_public_collectives_call_the_kernels_under_check_vma(h100s):
     assert compiled.as_text().count(KERNEL_CALL) == 2 + 3 + 7  # The link's sums return in two hops.
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("h100s")
 @pytest.mark.parametrize(
     ("script", "options", "want"),

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, models
 
 import finetune_gpt2
 import zeropp_jax as zpp
@@ -32,7 +32,7 @@ def run(script, *args, status=0):
 
 @pytest.fixture
 def tiny_gpt2(tmp_path):
-    """One layer with random weights, and a token for each byte."""
+    """One layer with random weights, and a token for each character."""
     width = 128
     config = dict(model_type="gpt2", n_embd=width, n_head=2, n_layer=1, n_positions=96)
     config |= dict(vocab_size=256, layer_norm_epsilon=1e-5)
@@ -51,10 +51,8 @@ def tiny_gpt2(tmp_path):
     for name in "h.0.ln_1", "h.0.ln_2", "ln_f":
         tensors |= {f"{name}.weight": np.ones(width), f"{name}.bias": np.zeros(width)}
     save_file(tensors, tmp_path / "model.safetensors")
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    characters = {chr(i): i for i in range(256)}
+    Tokenizer(models.BPE(characters, [])).save(str(tmp_path / "tokenizer.json"))
     return tmp_path
 
 
@@ -65,7 +63,7 @@ def test_fine_tuning_lowers_the_loss(tiny_gpt2, options, bits):
     before, after = map(float, re.findall(r"Validation loss \w+: ([\d.]+)", output))
     assert after < before - 1
     assert 0 < float(re.search(r"([\d.]+) bits a parameter", output)[1]) < bits
-    assert output.count(finetune_gpt2.PROMPT) == 2
+    assert output.replace(" ", "").count(finetune_gpt2.PROMPT.replace(" ", "")) == 2
 
 
 def test_bad_input_gets_one_line(tiny_gpt2):

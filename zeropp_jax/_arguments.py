@@ -1,15 +1,15 @@
 """A user's function and its arguments, as a function of lists of arrays."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from zeropp_jax._changes import Changes
 from zeropp_jax._explicit import constrained, typed
 from zeropp_jax._flax import is_variable, nnx
-from zeropp_jax._graph import Graph, is_node, name_of, without_nodes
+from zeropp_jax._graph import Graph, Path, is_node, without_nodes
 from zeropp_jax._int8 import is_int8
 from zeropp_jax._interpreter import row_dim
 from zeropp_jax._plan import Plan
@@ -37,6 +37,8 @@ class Arguments:
       batch: The arrays of the first argument that has rows.
       rest: All other arrays, the state of NNX objects included.
       has_objects: Whether there are NNX objects.
+      changes: What the last call set in those.
+      result: Makes the last call's result from arrays.
     """
 
     def __init__(
@@ -60,7 +62,7 @@ class Arguments:
         self.has_objects = bool(self._graph)
         pure, *pure_others = self._graph.pure
         self._boxes = {id(x.box): x.path for x in entries(pure) if x.box is not None}
-        self._pure = pure = with_arrays(pure)
+        pure = with_arrays(pure)
         plan._accept(pure, in_use=True)
         self._roles = roles(params, pure, trainable, plan.min_shard_size)
         leaves = list(zip(entries(pure), self._roles, strict=True))
@@ -84,7 +86,6 @@ class Arguments:
         state, before, after = self._rebuild_rest(rest)
         sources = {True: iter(state), False: iter(weights)}
         arrays = [next(sources[role is Role.STATE]) for role in self._roles]
-        # For each weight that may be rounded on its way: whether it has its master's dtype.
         uncast = {
             id(x): x.dtype == master.dtype
             for x, (_, master, role) in zip(weights, self.weights, strict=True)
@@ -106,45 +107,24 @@ class Arguments:
         )
 
         results, self.result = split_arrays(out)
-        replaced: list[Any] = [None] * len(results)
-        self._results, self._changes, self._rewritten = len(results), {}, {}
-        for path, old, variable in copies.changes():
-            new, rebuild = split_arrays(variable)
-            self._changes[path] = len(new), rebuild
-            old = list(filter(is_array, old))
-            if dtypes := [uncast[id(x)] for x in old if id(x) in uncast]:
-                self._rewritten[len(results)] = name_of(path), all(dtypes)
-            # A Variable with several arrays is written back whole.
-            replaced += old if len(old) == len(new) == 1 else [None] * len(new)
-            results += new
-        return results, replaced
-
-    def refuse_rounded_weights(self, is_new: Sequence[bool], exact: Sequence[bool]) -> None:
-        """Raises if `f` sets a parameter to something made from a rounded copy of it."""
-        for i, (name, uncast) in self._rewritten.items():
-            if is_new[i] and not (uncast and exact[i]):
-                raise ValueError(
-                    f"The wrapped function changed the parameter {name}, of which it has only a "
-                    "rounded copy, so that would round the master. Change it outside the function, "
-                    "or use compute_dtype=None and, if that is not enough, quantized_weights=False."
-                )
+        self.changes, self._results = Changes(copies, uncast), len(results)
+        return results + self.changes.arrays, [None] * len(results) + self.changes.replaced
 
     def separate(self, outputs: list[Any]) -> tuple[list[Any], list[Any]]:
-        """The arrays of the result, for `result`, and those of changed state, for `update`."""
+        """A list with an entry for each output, as the part for `result` and that for `update`."""
         return outputs[: self._results], outputs[self._results :]
 
     def update(self, state: Sequence[Any]) -> None:
         """Makes the function's changes in the user's NNX objects."""
-        plan, remaining, changes = self._plan, iter(state), {}
-        for path, (count, rebuild) in self._changes.items():
-            arrays, old = [next(remaining) for _ in range(count)], self._graph.variable(path)
-            if any(x is None for x in arrays):  # It was only handed on.
-                continue
-            if id(old) in self._boxes and not is_variable(old, *_HAS_ROWS):
-                specs = (plan._layout(self._boxes[id(old)], x).spec for x in arrays)
-                arrays = list(map(functools.partial(constrained, plan._grid), arrays, specs))
-            changes[path] = rebuild(arrays)
-        self._graph.update(changes)
+
+        def placed(path: Path, new: Any) -> Any:
+            name = self._boxes.get(id(self._graph.variable(path)))
+            if name is None or is_variable(new, *_HAS_ROWS):
+                return new
+            arrays, rebuild = split_arrays(new)
+            return rebuild(self._placed(name, x) for x in arrays)
+
+        self._graph.update({path: placed(path, x) for path, x in self.changes.variables(state)})
 
     def gradients(self, trained: Sequence[jax.Array]) -> PyTree:
         """The parameters' tree with these gradients.
@@ -152,27 +132,23 @@ class Arguments:
         A frozen leaf gets zeros, and one that can have no gradient `None`. An NNX module becomes
         the state of its trained Variables, as in `nnx.grad`.
         """
-        plan, remaining, pure = self._plan, iter(trained), self._pure
+        remaining = iter(trained)
+        found = self._rebuild_params(
+            next(remaining) if x is Role.TRAINED else None for x in self._roles
+        )
 
-        def gradient(path: str, x: Any, role: Role) -> jax.Array | None:
-            if not jnp.issubdtype(x.dtype, jnp.inexact):
-                return None
-            value = next(remaining) if role is Role.TRAINED else jnp.zeros(x.shape, x.dtype)
-            return constrained(plan._grid, value, plan._layout(path, x).spec)
+        def finished(original: Any, gradient: Any) -> Any:
+            if is_node(original):
+                return nnx().filter_state(gradient, lambda _, x: bool(named_arrays(x)))
+            if gradient is None and jnp.issubdtype(jax.typeof(original).dtype, jnp.inexact):
+                return jnp.zeros_like(original)
+            return gradient if is_array(gradient) else None
 
-        found = [
-            gradient(*named, role)
-            for named, role in zip(named_arrays(pure), self._roles, strict=True)
-        ]
-        kept = {id(x) for x, role in zip(found, self._roles, strict=True) if role is Role.TRAINED}
+        tree = jax.tree.map(finished, self._params, found, is_leaf=is_node)
+        return split_arrays(tree)[1](self._placed(path, x) for path, x in named_arrays(tree))
 
-        def finished(original: Any, part: Any) -> Any:
-            if not is_node(original):
-                return part if is_array(part) else None
-            is_trained = lambda _, x: any(id(leaf) in kept for leaf in jax.tree.leaves(x))  # noqa: E731
-            return nnx().filter_state(part, is_trained)
-
-        return jax.tree.map(finished, self._params, self._rebuild_params(found), is_leaf=is_node)
+    def _placed(self, path: str, x: jax.Array) -> jax.Array:
+        return constrained(self._plan._grid, x, self._plan._layout(path, x).spec)
 
 
 def _find_batch(plan: Plan, arguments: list[Any]) -> int:

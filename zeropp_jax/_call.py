@@ -75,8 +75,8 @@ class Call:
                 plan._grid, given, types, given.batch, given.rest, plan.batch_dim
             )
             lossless = is_idle(plan) or plan._weight_codec is None
-            exact = [lossless or x for x in self._program.from_masters]
-            given.refuse_rounded_weights(self._program.is_new, exact)
+            _, exact = given.separate([lossless or x for x in self._program.from_masters])
+            given.changes.refuse_rounded(given.separate(self._program.is_new)[1], exact)
             self.leaves = list(map(self._routed, self.leaves, self._program.usages))
 
     @property

@@ -48,9 +48,8 @@ def roles(params: PyTree, pure: PyTree, trainable: Any, min_size: int = 0) -> li
         x, box = entry.array, entry.box
         if _flax.is_variable(box, *_STATE):
             return Role.STATE
-        if not (
-            selected or (_flax.is_variable(box, "Param") if _flax.is_variable(box) else by_default)
-        ):
+        is_parameter = _flax.is_variable(box, "Param") if _flax.is_variable(box) else by_default
+        if not (selected or is_parameter):
             return Role.BUFFER if x.size >= min_size else Role.STATE
         if entry.is_scale or not jnp.issubdtype(x.dtype, jnp.inexact):
             return Role.VERBATIM

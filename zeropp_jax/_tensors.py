@@ -54,7 +54,7 @@ def _files(path: Path) -> list[Path]:
         if not found:
             raise ValueError(f"{path} has no .safetensors file: download or export one.")
         return [file for entry in found for file in _files(entry)]
-    if path.suffix != ".json":
+    if path.suffix.lower() != ".json":
         return [path]
     try:
         names = dict.fromkeys(json.loads(path.read_bytes())["weight_map"].values())

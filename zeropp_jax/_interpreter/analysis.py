@@ -128,10 +128,8 @@ class Analysis:
             )
         ]
         constant = name not in PRODUCTS and Origin.DATA not in facts and self.rows is not None
-        if (
-            name in REPEATS or constant
-        ):  # Such as a table of positions, which every row needs whole.
-            free = [dim for dim in free if shape[dim] == self.rows]
+        if name in REPEATS or constant:  # Unless it looks like a batch, every row needs it whole.
+            free = [dim for dim in free if shape[dim] == self.rows and dim < 2]
         dim = min(free, key=lambda d: shape[d] % (self.rows or 1) != 0, default=None)
         return None if dim is None else Island(parallel[dim], dim)
 
