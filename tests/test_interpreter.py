@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import pallas as pl
 
 import hlo
 import zeropp_jax as zpp
@@ -20,6 +21,7 @@ from helpers import (
     mesh_of,
     normal,
     one_device_step,
+    own_mesh,
     relative_error,
     sharded_step,
     traffic,
@@ -242,6 +244,50 @@ def test_a_fallbacks_weight_is_still_gathered_as_int8(scan):
     assert hlo.bits_per_parameter(gathers, w.size, 2) == 8.125
     got, want = sharded_step(zero, loss, w, x)[1], one_device_step(loss, w, x)[1]
     assert 1e-4 < relative_error(got, want) < 0.02
+
+
+def pallas_matmul(x, w):
+    def kernel(x_ref, w_ref, out_ref):
+        out_ref[...] = x_ref[...] @ w_ref[...]
+
+    def product(x, w):
+        shape = jax.ShapeDtypeStruct((len(x), w.shape[1]), x.dtype)
+        return pl.pallas_call(kernel, shape, interpret=True)(x, w)
+
+    matmul = jax.custom_vjp(product)
+    matmul.defvjp(
+        lambda x, w: (product(x, w), (x, w)),
+        lambda saved, g: (product(g, saved[1].T), product(saved[0].T, g)),
+    )
+    return matmul(x, w)
+
+
+def sorted_experts(x, w):
+    choices = (x[:, 0] > 0).astype(int)
+    order, sizes = jnp.argsort(choices), jnp.bincount(choices, length=2)
+    return lax.ragged_dot(x[order], jnp.stack([w, w.T]), sizes)[jnp.argsort(order)]
+
+
+@pytest.mark.parametrize(("f", "explicit"), [(pallas_matmul, False), (sorted_experts, True)])
+def test_anything_is_compressed_in_a_users_shard_map_without_check_vma(f, explicit):
+    def step(x, w, mean=lambda x: x):
+        y = jnp.tanh(f(x, w))
+        return y, mean(jnp.mean(y**2))
+
+    def loss(w, x, mapped=True):
+        specs = dict(in_specs=(jax.P(axes), jax.P()), out_specs=(jax.P(axes), jax.P()))
+        per_device = functools.partial(step, mean=lambda x: lax.pmean(x, axes))
+        run = jax.shard_map(per_device, mesh=mesh, check_vma=False, **specs)
+        x, sizes = lax.scan(run if mapped else step, x, 2 * w)
+        return jnp.mean(jnp.cos(1 + x)) + sizes.sum()
+
+    mesh, axes = own_mesh(explicit, node=2, local=4), ("node", "local")
+    w, x = normal((2, 256, 256), scale=0.03), normal((ROWS, 256), seed=1, scale=1)
+    got = sharded_step(zpp.Zero(mesh, strict=True), loss, w, x)
+    assert_close(got, one_device_step(functools.partial(loss, mapped=False), w, x))
+    zero = zpp.Zero.plus_plus(mesh, strict=True)
+    found = traffic(zero, loss, w, zero.shard_batch(x))
+    assert hlo.bits_per_parameter(found, w.size, 2) == pytest.approx(8.125 + 4.25, abs=0.05)
 
 
 def test_a_custom_vjp_sees_the_whole_batchs_gradient():

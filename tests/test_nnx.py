@@ -116,7 +116,7 @@ def test_nnx_scan_over_another_axis_or_with_shared_layers(axis):
     def loss(layer, x):
         apply = nnx.remat(lambda x, layer: jnp.tanh(layer(x)))
         scan = nnx.scan(apply, in_axes=(nnx.Carry, axis), out_axes=nnx.Carry, length=3)
-        return scan(scan(x, layer), layer).sum()
+        return jnp.mean(scan(scan(x, layer), layer) ** 2)
 
     layer = nnx.Linear(16, 16, rngs=nnx.Rngs(0))
     if axis:

@@ -41,6 +41,11 @@ class Island:
 
 
 @dataclasses.dataclass(frozen=True)
+class OwnIsland:
+    """Fetch the weights inside the user's own `shard_map`, which is an island already."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Enter:
     """Interpret the bodies of a `jit`, `remat`, `scan`, `cond` or `while`.
 
@@ -55,4 +60,4 @@ class Enter:
     passed: Mapping[int, int] = dataclasses.field(default_factory=dict)
 
 
-Action = Bind | Defer | Pick | Island | Enter
+Action = Bind | Defer | Pick | Island | OwnIsland | Enter

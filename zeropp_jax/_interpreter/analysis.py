@@ -9,7 +9,7 @@ from jax.extend import core, source_info_util
 from zeropp_jax._compat import open_jaxpr
 from zeropp_jax._grid import Grid
 from zeropp_jax._interpreter import scopes
-from zeropp_jax._interpreter.actions import Action, Bind, Defer, Island, Pick
+from zeropp_jax._interpreter.actions import Action, Bind, Defer, Island, OwnIsland, Pick
 from zeropp_jax._interpreter.batch import Origin, Rows, follow
 from zeropp_jax._interpreter.lazy import Fact, Lazy, combine, lazies_in
 from zeropp_jax._interpreter.operation import squeeze, steps_of
@@ -90,6 +90,9 @@ class Analysis:
             return entered if lazies else (Bind(), entered[1])
         followed = follow(self.grid, eqn, facts)
         if lazies and not any(lazy.opaque for lazy in lazies):
+            if self._is_island(eqn, facts):
+                self._note_fetch(lazies)
+                return OwnIsland(), followed
             batched = any(isinstance(fact, int) for fact in facts)
             island = self._along_batch(eqn, followed[0]) if batched else self._new_rows(eqn, facts)
             if island:
@@ -99,6 +102,22 @@ class Analysis:
                 return decision
         self.fall_back(eqn, facts)
         return Bind(), scopes.look_inside(self, eqn, facts) or followed
+
+    def _is_island(self, eqn: core.JaxprEqn, facts: list[Fact]) -> bool:
+        """Whether it is a `shard_map` that gives each device whole weights, and a gradient of each.
+
+        With `check_vma`, its body sums those gradients itself.
+        """
+        grid, params = self.grid, eqn.params
+        if eqn.primitive.name != "shard_map" or params["check_vma"] or eqn.effects or grid.others:
+            return False
+        meshes = grid.mesh, grid.auto_mesh, grid.mesh.abstract_mesh, grid.auto_mesh.abstract_mesh
+        specs = (s for s, x in zip(params["in_specs"], facts, strict=True) if isinstance(x, Lazy))
+        return (
+            params["mesh"] in meshes
+            and params["newly_manual_axes"] == set(grid.mesh.axis_names)
+            and not any(map(any, specs))
+        )
 
     def _along_batch(self, eqn: core.JaxprEqn, dim: Rows) -> Island | None:
         parallel = parallel_dims(eqn)

@@ -12,9 +12,9 @@ from jax.extend import core, source_info_util
 from zeropp_jax._compat import open_jaxpr, scan_arity
 from zeropp_jax._explicit import is_explicit, typed_as, untyped
 from zeropp_jax._grid import Grid
-from zeropp_jax._interpreter.actions import Action, Bind, Defer, Enter, Island, Pick
+from zeropp_jax._interpreter.actions import Action, Bind, Defer, Enter, Island, OwnIsland, Pick
 from zeropp_jax._interpreter.expression import Deferred, Expression, linearize, unstack
-from zeropp_jax._interpreter.island import run_island
+from zeropp_jax._interpreter.island import run_island, run_own_island
 from zeropp_jax._interpreter.operation import Step, squeeze
 from zeropp_jax._interpreter.primitives import shape_of, static_indices
 from zeropp_jax._interpreter.weight import Weight
@@ -69,6 +69,8 @@ class Execution:
                 return _pick(eqn, dim, operands)
             case Island():
                 return [run_island(self.grid, eqn, action, operands, self.refetch)]
+            case OwnIsland():
+                return run_own_island(self.grid, eqn, operands, self.refetch)
             case Enter(bodies) if eqn.primitive.name == "jit":
                 return self.run(eqn.params["jaxpr"], bodies[0], operands)
             case Enter():

@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
+from jax.sharding import PartitionSpec
 
+from zeropp_jax._compat import open_jaxpr
 from zeropp_jax._grid import Grid
 from zeropp_jax._hops import Level, Route
 from zeropp_jax._interpreter.actions import Island
@@ -20,13 +22,29 @@ from zeropp_jax._interpreter.weight import Weight, fetch
 
 
 @dataclasses.dataclass(frozen=True)
+class _Work:
+    """What each device does, and on which parts of the operands.
+
+    Attributes:
+      operation: Takes the operands, and returns the result or results.
+      in_specs: How the operands are split. A weight is split only after it has been fetched.
+      out_specs: How the results are split.
+      is_ragged: Whether it is a ragged product, whose group sizes are those of all rows.
+    """
+
+    operation: Callable[..., Any]
+    in_specs: tuple[PartitionSpec, ...]
+    out_specs: Any
+    is_ragged: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
 class _Signature:
     """All of an island but its arrays.
 
     Attributes:
       grid: The devices.
-      operation: What the island does.
-      split: Along which dimensions.
+      work: What the island does.
       recipe: Makes the operands that are weights.
       routes: For each input of the recipe: its route, or `None` for a constant.
       lazy: Which operands are weights. The others are activations.
@@ -34,27 +52,41 @@ class _Signature:
     """
 
     grid: Grid
-    operation: Operation
-    split: Island
+    work: _Work
     recipe: Recipe
     routes: tuple[Route | None, ...]
     lazy: tuple[bool, ...]
     refetch: bool
-
-    @property
-    def is_ragged(self) -> bool:
-        return self.operation.primitive.name == "ragged_dot_general"
 
 
 def run_island(
     grid: Grid, eqn: core.JaxprEqn, split: Island, operands: Sequence[Any], refetch: bool
 ) -> jax.Array:
     rows = shape_of(eqn.outvars[0])[split.result_dim] // grid.size
+    work = _Work(
+        Operation.of(eqn.primitive, eqn.params).resized(split.result_dim, rows),
+        tuple(map(grid.rows, split.operand_dims)),
+        grid.rows(split.result_dim),
+        is_ragged=eqn.primitive.name == "ragged_dot_general",
+    )
+    return _run(grid, work, operands, refetch)
+
+
+def run_own_island(
+    grid: Grid, eqn: core.JaxprEqn, operands: Sequence[Any], refetch: bool
+) -> Sequence[jax.Array]:
+    def body(*operands: Any) -> tuple[Any, ...]:
+        return tuple(jax.core.eval_jaxpr(*open_jaxpr(eqn.params["jaxpr"]), *operands))
+
+    work = _Work(body, tuple(eqn.params["in_specs"]), tuple(eqn.params["out_specs"]))
+    return _run(grid, work, operands, refetch)
+
+
+def _run(grid: Grid, work: _Work, operands: Sequence[Any], refetch: bool) -> Any:
     recipe, inputs = linearize([x for x in operands if isinstance(x, Expression)])
     signature = _Signature(
         grid,
-        Operation.of(eqn.primitive, eqn.params).resized(split.result_dim, rows),
-        split,
+        work,
         recipe,
         routes=tuple(x.route if isinstance(x, Weight) else None for x in inputs),
         lazy=tuple(isinstance(x, Expression) for x in operands),
@@ -69,38 +101,39 @@ def run_island(
 @functools.partial(jax.jit, static_argnums=0)
 def _island(
     signature: _Signature, values: list[Any], sinks: list[Any], activations: list[Any]
-) -> jax.Array:
-    grid, routes, split = signature.grid, signature.routes, signature.split
+) -> Any:
+    grid, routes, work = signature.grid, signature.routes, signature.work
     travels = any(route and route.value < Level.DEVICE for route in routes)
-    body: Callable[..., jax.Array] = functools.partial(_compute, signature)
+    body: Callable[..., Any] = functools.partial(_compute, signature)
     if signature.refetch:
         body = jax.checkpoint(body, prevent_cse=travels)
 
-    def per_device(values: Any, sinks: Any, activations: Any, part: Any) -> jax.Array:
+    def per_device(values: Any, sinks: Any, activations: Any, part: Any) -> Any:
         if travels and grid.platform == "cpu":
             # XLA's CPU back end would otherwise fetch every layer before it computes the first.
             values, activations = lax.optimization_barrier((values, activations))
         return body(values, sinks, activations, part)
 
-    dims = list(zip(split.operand_dims, signature.lazy, strict=True))
+    specs = list(zip(work.in_specs, signature.lazy, strict=True))
     in_specs = (
         [route.value_spec if route else jax.P() for route in routes],
         grid.rows(),
-        [grid.rows(dim) for dim, lazy in dims if not lazy],
+        [spec for spec, lazy in specs if not lazy],
         grid.rows(),
     )
     # XLA cannot always partition `lax.axis_index` along the user's own axes.
-    numbered = signature.is_ragged or any(lazy and dim is not None for dim, lazy in dims)
-    run = grid.per_rows(per_device, in_specs, grid.rows(split.result_dim))
+    numbered = work.is_ragged or any(lazy and any(spec) for spec, lazy in specs)
+    run = grid.per_rows(per_device, in_specs, work.out_specs)
     return run(values, sinks, activations, jnp.arange(grid.size) if numbered else None)
 
 
 def _compute(
     signature: _Signature, values: list[Any], sinks: list[Any], activations: list[Any], part: Any
-) -> jax.Array:
+) -> Any:
     """`part` holds the number of this device's part of the batch, where that matters."""
 
-    def own_rows(weight: jax.Array, dim: int | None) -> jax.Array:
+    def own_rows(weight: jax.Array, spec: PartitionSpec) -> jax.Array:
+        dim = next((dim for dim, axes in enumerate(spec) if axes), None)
         if dim is None:
             return weight
         rows = weight.shape[dim] // signature.grid.size
@@ -110,14 +143,14 @@ def _compute(
         fetch(route, value, sink) if route else value
         for route, value, sink in zip(signature.routes, values, sinks, strict=True)
     ]
-    weights, others = iter(signature.recipe(inputs)), iter(activations)
+    work, weights, others = signature.work, iter(signature.recipe(inputs)), iter(activations)
     operands = [
-        own_rows(next(weights), dim) if lazy else next(others)
-        for lazy, dim in zip(signature.lazy, signature.split.operand_dims, strict=True)
+        own_rows(next(weights), spec) if lazy else next(others)
+        for lazy, spec in zip(signature.lazy, work.in_specs, strict=True)
     ]
-    if signature.is_ragged:
+    if work.is_ragged:
         operands[2] = _own_groups(operands[2], part[0], len(operands[0]))
-    return signature.operation(*operands)
+    return work.operation(*operands)
 
 
 def _own_groups(sizes: jax.Array, part: jax.Array, rows: int) -> jax.Array:
