@@ -19,6 +19,7 @@ def run(folder, *args, **variables):
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=400)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("namespaces_work")
 def test_bytes_on_the_wire(tmp_path):
     model = ["--width", "256", "--layers", "2", "--local-size", "1", "--nodes", "2", "--steps", "1"]
