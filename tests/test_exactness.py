@@ -86,6 +86,7 @@ def test_gpt2s_embedding_table(mesh, plan):
     assert_close(got, one_device_step(tied_table, table, tokens))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mesh", "scan", "remat"), [("2x4", True, True), ("3x2", True, False), ("2x4", False, True)]
 )

@@ -146,6 +146,7 @@ def test_int8_weights_restore_on_another_mesh(tmp_path):
         assert_close(checkpointer.restore(tmp_path / "run", other.abstract(params)), params, 0)
 
 
+@pytest.mark.slow
 def test_a_scanned_nnx_lora_model_on_an_int8_base_with_a_copy():
     case, zero = MODELS["LoRA"](32), zpp.Zero(mesh_of(), min_shard_size=1024, strict=True)
     model = zero.quantize_frozen(zero.init(case.init), nnx.LoRAParam)

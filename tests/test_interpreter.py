@@ -190,7 +190,11 @@ def case(shape, f):
 
 
 @pytest.mark.parametrize(
-    ("mesh", "options"), [("2x4", dict(stage=3)), ("3x2", dict(secondary_partition=True))]
+    ("mesh", "options"),
+    [
+        ("2x4", dict(stage=3)),
+        pytest.param("3x2", dict(secondary_partition=True), marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.parametrize("name", SUPPORTED)
 def test_a_supported_use_is_exact_and_moves_no_activations(name, mesh, options):

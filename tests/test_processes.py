@@ -84,6 +84,7 @@ def test_a_killed_worker_is_named_and_not_the_peer_that_it_takes_along(tmp_path)
     assert done.stderr.endswith("node1 failed first: exit status 137 (killed by SIGKILL)\n")
 
 
+@pytest.mark.slow
 def test_an_exception_ends_the_job_where_no_launcher_sees_both_ranks(tmp_path):
     """Rank 0 runs under `--no_ssh`. Rank 1, which raises, runs as under any other launcher."""
     port = str(free_port())
@@ -99,6 +100,7 @@ def test_an_exception_ends_the_job_where_no_launcher_sees_both_ranks(tmp_path):
         assert launcher.returncode != 0
 
 
+@pytest.mark.slow
 def test_a_job_that_is_killed_while_saving_resumes_anywhere(tmp_path, unbroken):
     folder, copy = tmp_path / "checkpoints", tmp_path / "copy"
     done = launch(tmp_path, ["--simulate", "2x4"], "die")

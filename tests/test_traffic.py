@@ -71,6 +71,7 @@ def test_zero_plus_plus_sends_at_most_12_8_bits_and_no_weight_backward(mesh, mod
     assert all("gradients" in c.name for c in backward)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [dict(), dict(remat=True), dict(scan=False, remat=True)], ids=str)
 def test_the_baseline_sends_no_more_than_48_bits(model):
     bits, found = count(zpp.Zero(mesh_of(), compute_dtype=jnp.bfloat16), *gpt(**model))
