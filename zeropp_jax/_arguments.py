@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from zeropp_jax._changes import Changes
 from zeropp_jax._explicit import constrained, typed
 from zeropp_jax._flax import is_variable, nnx
-from zeropp_jax._graph import Graph, Path, is_node, without_nodes
+from zeropp_jax._graph import Graph, Path, is_node
 from zeropp_jax._int8 import is_int8
 from zeropp_jax._interpreter import row_dim
 from zeropp_jax._plan import Plan
@@ -23,6 +23,7 @@ from zeropp_jax._tree import (
     named_arrays,
     split_arrays,
     with_arrays,
+    without,
 )
 
 _RESERVED_KEYWORDS = ("loss_scale", "rounding_key")
@@ -72,7 +73,7 @@ class Arguments:
             for x, role in leaves
             if role is Role.STATE
         ]
-        at = _find_batch(plan, without_nodes(others))
+        at = _find_batch(plan, without(others, is_node))
         _, self._rebuild_params = split_arrays(pure)
         self.batch, self._rebuild_batch = split_arrays(pure_others[at : at + 1])
         self.rest, self._rebuild_rest = split_arrays(
@@ -166,12 +167,8 @@ def _call_purely(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
     """Calls `f`, and raises if it changes a plain argument: that is a copy, so it would be lost."""
 
     def arrays() -> list[tuple[str, Any]]:
-        def hidden(x: Any) -> bool:  # Equinox's state cannot be read again once it has been used.
-            return is_node(x) or is_equinox(x)
-
-        return named_arrays(
-            jax.tree.map(lambda x: None if hidden(x) else x, (args, kwargs), is_leaf=hidden)
-        )
+        # Equinox's state cannot be read again once it has been used.
+        return named_arrays(without((args, kwargs), lambda x: is_node(x) or is_equinox(x)))
 
     before = dict(arrays())
     out = f(*args, **kwargs)

@@ -8,7 +8,7 @@ import jax
 from jax.sharding import NamedSharding
 
 from zeropp_jax import _flax, _transfer
-from zeropp_jax._explicit import automatic, either_way, run_automatically, untyped
+from zeropp_jax._explicit import automatic, either_way, run_compiled, untyped
 from zeropp_jax._graph import Graph, mark_traced_arrays, name_of
 from zeropp_jax._plan import Plan
 from zeropp_jax._tree import PyTree, entries, named_arrays, split_arrays, with_arrays
@@ -60,10 +60,7 @@ def create(
         [plan._layout(name_of(path), x).spec for x in leaves]
         for path, leaves in zip(traced["paths"], changed, strict=True)
     ]
-    run = functools.partial(
-        run_automatically, grid, pure, lambda _: jax.tree.leaves(specs), auto=auto
-    )
-    made = jax.jit(run, out_shardings=jax.tree.map(grid.sharding, specs))(arrays)
+    made = run_compiled(grid, pure, specs, arrays, auto=auto)
     out, *state = (rebuild(x) for rebuild, x in zip(traced["rebuilds"], made, strict=True))
     given.update(dict(zip(traced["paths"], state, strict=True)))
     return traced["graph"].merge(out)

@@ -77,6 +77,14 @@ def run_automatically(
     return rebuild(constrained(grid, x, spec) for x, spec in zip(arrays, specs(out), strict=True))
 
 
+def run_compiled(
+    grid: Grid, f: Callable[..., PyTree], specs: PyTree, *args: Any, auto: bool = True
+) -> PyTree:
+    """As `run_automatically`, in one compiled program, with `specs` in the result's structure."""
+    run = functools.partial(run_automatically, grid, f, lambda _: jax.tree.leaves(specs), auto=auto)
+    return jax.jit(run, out_shardings=jax.tree.map(grid.sharding, specs))(*args)
+
+
 def either_way(grid: Grid, trace: Callable[[bool], T]) -> tuple[bool, T]:
     """Traces the user's code with Auto axes, or else with their own: `auto` and `trace(auto)`.
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from zeropp_jax._creation import create
-from zeropp_jax._explicit import run_automatically
+from zeropp_jax._explicit import run_automatically, run_compiled
 from zeropp_jax._graph import Graph
 from zeropp_jax._grid import Grid
 from zeropp_jax._int8 import Int8Weight
@@ -41,10 +41,10 @@ def copy_layout(plan: Plan, layout: Layout) -> Layout:
 
 
 def init_weight_copy(plan: Plan, params: PyTree, trainable: Any) -> WeightCopy:
-    pure, found = _roles(plan, params, False if trainable is None else trainable)
+    graph, found = _roles(plan, params, False if trainable is None else trainable)
     chosen = {
         path: (x, role)
-        for (path, x), role in zip(named_arrays(pure), found, strict=True)
+        for (path, x), role in zip(named_arrays(graph.pure), found, strict=True)
         if can_copy(x, role)
     }
     if not chosen:
@@ -59,8 +59,7 @@ def init_weight_copy(plan: Plan, params: PyTree, trainable: Any) -> WeightCopy:
         {path: copy_layout(plan, plan._layout(path, x)).spec for path, x in masters.items()},
         dict.fromkeys(masters, jax.P()),
     )
-    run = functools.partial(run_automatically, plan._grid, copy, lambda _: jax.tree.leaves(specs))
-    return jax.jit(run, out_shardings=jax.tree.map(plan._grid.sharding, specs))(masters)
+    return run_compiled(plan._grid, copy, specs, masters)
 
 
 def can_copy(x: Any, role: Role) -> bool:
@@ -107,31 +106,30 @@ def spoil_if_stale(
 
 
 def quantize_frozen(plan: Plan, params: PyTree, trainable: Any) -> PyTree:
-    pure, found = _roles(plan, params, trainable)
-    chosen = [
-        role is Role.FROZEN
+    graph, found = _roles(plan, params, trainable)
+    leaves = named_arrays(graph.pure)
+    masters = {
+        path: x
+        for (path, x), role in zip(leaves, found, strict=True)
+        if role is Role.FROZEN
         and jnp.issubdtype(x.dtype, jnp.floating)
         and x.size > 0
         and x.ndim > 1
         and plan._quantizes(path, small=x.size < plan.min_shard_size)
-        for (path, x), role in zip(named_arrays(pure), found, strict=True)
-    ]
-    if not any(chosen):
+    }
+    if not masters:
         raise ValueError(
             f"trainable={trainable!r} leaves no floating-point matrix of min_shard_size="
             f"{plan.min_shard_size} elements frozen, so there is nothing to quantize."
         )
-    arrays, rebuild = split_arrays(pure)
-    masters = {path: x for (path, x), pick in zip(named_arrays(pure), chosen, strict=True) if pick}
     made = create(plan, functools.partial(jax.tree.map, Int8Weight._of), (masters,), {})
-    paths = (path for path, _ in named_arrays(pure))
-    return Graph(params).merge(rebuild(map(made.get, paths, arrays)))
+    return graph.merge(split_arrays(graph.pure)[1](made.get(path, x) for path, x in leaves))
 
 
-def _roles(plan: Plan, params: PyTree, trainable: Any) -> tuple[PyTree, list[Role]]:
-    pure = Graph(params).pure
-    plan._accept(pure)
-    return pure, roles(params, pure, trainable, plan.min_shard_size)
+def _roles(plan: Plan, params: PyTree, trainable: Any) -> tuple[Graph, list[Role]]:
+    graph = Graph(params)
+    plan._accept(graph.pure)
+    return graph, roles(params, graph.pure, trainable, plan.min_shard_size)
 
 
 def _checksum(x: jax.Array) -> jax.Array:

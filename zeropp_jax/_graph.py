@@ -18,10 +18,6 @@ def is_node(x: Any) -> bool:
     return bool(nnx()) and isinstance(x, nnx().Pytree)
 
 
-def without_nodes(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: None if is_node(x) else x, tree, is_leaf=is_node)
-
-
 class Graph:
     """The NNX objects in a tree, which may share Variables. It is false if there are none.
 

@@ -48,6 +48,11 @@ def with_arrays(tree: PyTree, kinds: Any = float) -> PyTree:
     )
 
 
+def without(tree: PyTree, hidden: Callable[[Any], bool]) -> PyTree:
+    """`tree`, with `None` in place of each part that is `hidden`."""
+    return jax.tree.map(lambda x: None if hidden(x) else x, tree, is_leaf=hidden)
+
+
 def path_name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 

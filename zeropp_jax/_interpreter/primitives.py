@@ -69,15 +69,10 @@ def indexed_dim(eqn: core.JaxprEqn) -> int | None:
     if len(before) < 2:
         return None
     if name in ("split", "unstack"):
-        return params["axis"] if len(eqn.outvars) == before[params["axis"]] == _taken(eqn) else None
+        return params["axis"] if all(size == 1 for size in params.get("sizes", ())) else None
     after = shape_of(eqn.outvars[0])
     changed = [dim for dim in range(len(before)) if before[dim] != after[dim]]
     return changed[0] if len(changed) == 1 and after[changed[0]] == 1 else None
-
-
-def _taken(eqn: core.JaxprEqn) -> int:
-    """How many results of a `split` or an `unstack` are single entries."""
-    return sum(size == 1 for size in eqn.params.get("sizes", [1] * len(eqn.outvars)))
 
 
 def static_indices(eqn: core.JaxprEqn, dim: int) -> Sequence[int | None]:
