@@ -65,3 +65,17 @@ def devices(nodes: int, local_size: int) -> list[Any]:
     return topologies.get_topology_desc(
         platform="cuda", topology=topology, target_config=_CARD
     ).devices
+
+
+class Pinned(jax.NamedSharding):
+    """A sharding in pinned host memory. Cards that are only compiled for drop a `memory_kind`."""
+
+    @property
+    def memory_kind(self) -> str:
+        return "pinned_host"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pinned) and super().__eq__(other)
+
+    def __hash__(self) -> int:
+        return hash((self.mesh, self.spec, "pinned_host"))

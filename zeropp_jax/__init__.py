@@ -15,7 +15,9 @@ _MODULES = {
     "WeightCopy": "_copy",
     "Zero": "_zero",
     "collectives": "collectives",
+    "dynamic_loss_scale": "_scaling",
     "initialize": "_cluster",
+    "loss_scale": "_scaling",
     "make_mesh": "_mesh",
     "shared_folder": "_folder",
 }
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
     from zeropp_jax._placement import Rule as Rule
     from zeropp_jax._report import LeafReport as LeafReport
     from zeropp_jax._report import Report as Report
+    from zeropp_jax._scaling import dynamic_loss_scale as dynamic_loss_scale
+    from zeropp_jax._scaling import loss_scale as loss_scale
     from zeropp_jax._zero import Zero as Zero
 else:
     __all__ = list(_MODULES)

@@ -37,6 +37,7 @@ def report(
     refresh: Any,
 ) -> Report:
     grid, codec = plan._grid, difference_codec("refresh", 4 if refresh is None else refresh)
+    kwargs = {name: x for name, x in kwargs.items() if name != "loss_scale"}  # It sends nothing.
     plan._splits.note(Graph(params).pure)
     graph = Graph((params, args, kwargs))
     arrays, rebuild = split_arrays(graph.pure)

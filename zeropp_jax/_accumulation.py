@@ -21,29 +21,37 @@ from zeropp_jax._roles import Role
 Differentiated = tuple[jax.Array, Any, list[Any], list[jax.Array]]
 
 
-def differentiate(call: Call, loss_of: Callable[[Any], Any]) -> Differentiated:
+def differentiate(
+    call: Call, loss_of: Callable[[Any], Any], scale: jax.Array | None = None
+) -> Differentiated:
     """The loss, the function's result, its new state and the trained leaves' gradients.
 
-    With micro-batches the loss and the gradients are means, and the result is stacked.
+    With micro-batches the loss and the gradients are means, and the result is stacked. The
+    backward pass and its traffic are multiplied by `scale`, which the results do not show.
     """
     if call.split:
-        return _Loop(call, loss_of).run()
+        value, out, state, gradients = _Loop(call, loss_of, scale).run()
+    else:
 
-    def loss(trained: list[jax.Array]) -> tuple[jax.Array, Any]:
-        out, state = call.run(trained)
-        return loss_of(out), (out, state)
+        def loss(trained: list[jax.Array]) -> tuple[jax.Array, Any]:
+            out, state = call.run(trained)
+            value = loss_of(out)
+            return value if scale is None else _scalar(value) * scale, (value, out, state)
 
-    (value, (out, state)), gradients = jax.value_and_grad(loss, has_aux=True)(call.trained)
+        gradients, (value, out, state) = jax.grad(loss, has_aux=True)(call.trained)
+    if scale is not None:
+        gradients = [(x / scale).astype(x.dtype) for x in gradients]
     return value, out, state, gradients
 
 
 class _Loop:
-    def __init__(self, call: Call, loss_of: Callable[[Any], Any]) -> None:
+    def __init__(self, call: Call, loss_of: Callable[[Any], Any], scale: jax.Array | None) -> None:
         assert call.program is not None
         assert call.split is not None
         self._call, self._loss_of, self._grid = call, loss_of, call.plan._grid
         self._program, self._split, self._arguments = call.program, call.split, call.arguments
         self._options: Microbatches = call.microbatches
+        self._scale = 1 if scale is None else untyped(self._grid, scale)
         self._trained = [i for i, x in enumerate(call.leaves) if x.role is Role.TRAINED]
         # Where each array of the new state goes for the next turn. `None` if nowhere.
         self._targets = call.arguments.targets(call.arguments.separate(call.program.is_new)[1])
@@ -109,7 +117,7 @@ class _Loop:
             return (loss, (ledger.masters, ledger.sinks)), outputs
 
         (loss, _), backward, outputs = jax.vjp(forward, totals, has_aux=True)
-        (totals,) = backward((jnp.ones_like(loss), totals))
+        (totals,) = backward((jnp.full_like(loss, self._scale), totals))
 
         results, state = arguments.separate(outputs)
         inputs |= {x: new for x, new in zip(self._targets, state, strict=True) if x}

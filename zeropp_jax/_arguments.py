@@ -58,8 +58,8 @@ class Arguments:
         for name in _RESERVED_KEYWORDS:
             if name in kwargs:
                 raise ValueError(
-                    f"The keyword {name}= is reserved for zeropp_jax: pass that argument by "
-                    "position, or under another name."
+                    f"The keyword {name}= is reserved for value_and_grad: if the function needs "
+                    "that argument, pass it by position, or under another name."
                 )
         self._plan, self._f, self._params, self._keywords = plan, f, params, list(kwargs)
         others = [*args, *kwargs.values()]

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding
 from zeropp_jax import _flax, _transfer
 from zeropp_jax._explicit import automatic, either_way, run_compiled, untyped
 from zeropp_jax._graph import Graph, mark_traced_arrays, name_of
+from zeropp_jax._offload import is_offloaded
 from zeropp_jax._plan import Plan
 from zeropp_jax._tree import PyTree, entries, named_arrays, split_arrays, with_arrays
 
@@ -21,6 +22,7 @@ def create(
     kwargs: dict[str, Any],
     *,
     parameters: bool = False,
+    offload: bool = False,
 ) -> PyTree:
     """Calls `f` in one compiled program, where each device makes only its shards of the result."""
     grid, given = plan._grid, Graph((args, kwargs))
@@ -60,7 +62,8 @@ def create(
         [plan._layout(name_of(path), x).spec for x in leaves]
         for path, leaves in zip(traced["paths"], changed, strict=True)
     ]
-    made = run_compiled(grid, pure, specs, arrays, auto=auto)
+    on_host = [offload and is_offloaded(x) for x in shapes]
+    made = run_compiled(grid, pure, specs, arrays, auto=auto, on_host=on_host)
     out, *state = (rebuild(x) for rebuild, x in zip(traced["rebuilds"], made, strict=True))
     given.update(dict(zip(traced["paths"], state, strict=True)))
     return traced["graph"].merge(out)

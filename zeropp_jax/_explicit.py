@@ -13,7 +13,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from zeropp_jax._grid import Grid, only
-from zeropp_jax._tree import PyTree, split_arrays
+from zeropp_jax._tree import PyTree, split_arrays, to_host
 
 T = TypeVar("T")
 
@@ -78,11 +78,26 @@ def run_automatically(
 
 
 def run_compiled(
-    grid: Grid, f: Callable[..., PyTree], specs: PyTree, *args: Any, auto: bool = True
+    grid: Grid,
+    f: Callable[..., PyTree],
+    specs: PyTree,
+    *args: Any,
+    auto: bool = True,
+    on_host: Sequence[bool] = (),
 ) -> PyTree:
-    """As `run_automatically`, in one compiled program, with `specs` in the result's structure."""
-    run = functools.partial(run_automatically, grid, f, lambda _: jax.tree.leaves(specs), auto=auto)
-    return jax.jit(run, out_shardings=jax.tree.map(grid.sharding, specs))(*args)
+    """As `run_automatically`, in one compiled program, with `specs` in the result's structure.
+
+    `on_host` says which of the first arrays go to pinned host memory.
+    """
+    flat, structure = jax.tree.flatten(specs)
+    hosted = [*on_host, *[False] * (len(flat) - len(on_host))]
+
+    def run(*args: Any) -> PyTree:
+        arrays, rebuild = split_arrays(run_automatically(grid, f, lambda _: flat, *args, auto=auto))
+        return rebuild(to_host(x) if host else x for x, host in zip(arrays, hosted, strict=True))
+
+    shardings = (grid.sharding(x, on_host=host) for x, host in zip(flat, hosted, strict=True))
+    return jax.jit(run, out_shardings=jax.tree.unflatten(structure, shardings))(*args)
 
 
 def either_way(grid: Grid, trace: Callable[[bool], T]) -> tuple[bool, T]:

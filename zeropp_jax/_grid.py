@@ -79,9 +79,9 @@ class Grid:
         """Splits one dimension as a batch is split. `None` replicates."""
         return jax.P() if dim is None else jax.P(*[None] * dim, self.row_axes)
 
-    def sharding(self, spec: PartitionSpec) -> NamedSharding:
+    def sharding(self, spec: PartitionSpec, *, on_host: bool = False) -> NamedSharding:
         """For the arrays that users hold."""
-        return NamedSharding(self.mesh, spec)
+        return NamedSharding(self.mesh, spec, memory_kind="pinned_host" if on_host else None)
 
     def pin(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
         """Constrains an array of this package's own."""

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from zeropp_jax import _offload
 from zeropp_jax._creation import create
 from zeropp_jax._explicit import run_automatically
 from zeropp_jax._plan import Plan
@@ -13,24 +14,40 @@ from zeropp_jax._roles import Role, roles
 from zeropp_jax._tree import PyTree, is_array, named_arrays, split_arrays, with_arrays
 
 
-def shard_optimizer(
-    plan: Plan, tx: optax.GradientTransformation, replicate_updates: bool, trainable: Any
-) -> optax.GradientTransformationExtraArgs:
+def check_transformation(name: str, tx: Any) -> None:
     if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
         raise ValueError(
-            f"tx={tx!r} is not an Optax transformation: pass one, such as optax.adamw(3e-4)."
+            f"{name}={tx!r} is not an Optax transformation: pass one, such as optax.adamw(3e-4)."
         )
+
+
+def shard_optimizer(
+    plan: Plan,
+    tx: optax.GradientTransformation,
+    replicate_updates: bool,
+    trainable: Any,
+    offload: bool,
+) -> optax.GradientTransformationExtraArgs:
+    check_transformation("tx", tx)
+    if not isinstance(offload, bool):
+        raise ValueError(f"offload={offload!r} is not valid: use True or False.")
     inner = optax.with_extra_args_support(tx)
 
     def init(params: PyTree) -> PyTree:
         plan._splits.note(params)
-        return create(plan, inner.init, (_trained(params, trainable),), {})
+        return create(plan, inner.init, (_trained(params, trainable),), {}, offload=offload)
 
     def step(updates: PyTree, state: PyTree, params: PyTree, extra: Any) -> tuple[PyTree, PyTree]:
         # Masters keep their own shapes, so XLA partitions any update rule without changing it.
         given, masters = (pinned(_trained(x, trainable)) for x in (updates, params))
-        made, state = inner.update(given, state, masters, **extra)
+        if offload:
+            made, state = _offload.update(plan, apply, given, state, (masters, extra))
+        else:
+            made, state = apply(given, state, (masters, extra))
         return _with_zeros(pinned(made), updates if params is None else params), state
+
+    def apply(updates: PyTree, state: PyTree, rest: Any) -> tuple[PyTree, PyTree]:
+        return inner.update(updates, state, rest[0], **rest[1])
 
     def pinned(tree: PyTree) -> PyTree:
         arrays, rebuild = split_arrays(tree)

@@ -13,7 +13,7 @@ from zeropp_jax._graph import Graph, on_state
 from zeropp_jax._grid import Grid
 from zeropp_jax._plan import Plan
 from zeropp_jax._roles import Role, roles
-from zeropp_jax._tree import PyTree, named_arrays, split_arrays
+from zeropp_jax._tree import PyTree, is_on_host, named_arrays, split_arrays
 
 
 class NamedLeaf(NamedTuple):
@@ -59,9 +59,12 @@ def put(grid: Grid, x: Any, sharding: NamedSharding) -> jax.Array:
 
 
 def abstract(plan: Plan, tree: PyTree) -> PyTree:
+    def describe(x: Any, to: NamedSharding) -> jax.ShapeDtypeStruct:
+        to = plan._grid.sharding(to.spec, on_host=is_on_host(x))
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=to)
+
     def described(pure: PyTree) -> PyTree:
         plan._splits.note(pure)
-        describe = lambda x, to: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=to)  # noqa: E731
         return map_placed(plan, describe, _flax.settled(pure))
 
     return on_state(described, tree)

@@ -34,6 +34,15 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
+def is_on_host(x: Any) -> bool:
+    """Whether an array is in pinned host memory."""
+    return is_array(x) and jax.typeof(x).memory_space == jax.memory.Space.Host
+
+
+def to_host(x: jax.Array) -> jax.Array:
+    return x if is_on_host(x) else jax.device_put(x, jax.memory.Space.Host)
+
+
 def is_equinox(x: Any) -> bool:
     eqx = sys.modules.get("equinox")
     return eqx is not None and isinstance(x, eqx.Module | eqx.nn.State)

@@ -11,6 +11,7 @@ from zeropp_jax._interpreter import Fallback
 from zeropp_jax._microbatches import Microbatches
 from zeropp_jax._plan import Plan
 from zeropp_jax._routing import is_small
+from zeropp_jax._scaling import check_scale
 from zeropp_jax._tree import PyTree
 
 
@@ -39,6 +40,7 @@ def value_and_grad(
 
     @functools.wraps(f)
     def sharded(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+        scale = check_scale(kwargs.pop("loss_scale", None))
         call = Call(plan, f, trainable, params, args, kwargs, microbatches)
         _announce_fallbacks(plan, call.leaves)
         if not call.trained:
@@ -46,7 +48,7 @@ def value_and_grad(
                 f"With trainable={trainable!r}, params has no floating-point array to train: "
                 "select one, or use wrap to evaluate."
             )
-        value, out, state, gradients = differentiate(call, loss_of)
+        value, out, state, gradients = differentiate(call, loss_of, scale)
         gradients = call.arguments.gradients(gradients)
         call.arguments.update(state)
         return (value, out[1]) if has_aux else value, gradients

@@ -186,6 +186,7 @@ class Zero(Plan):
         *,
         replicate_updates: bool = False,
         trainable: Any = None,
+        offload: bool = False,
     ) -> optax.GradientTransformationExtraArgs:
         """`tx`, with the same state tree and results, and with its state sharded from `init` on.
 
@@ -195,8 +196,10 @@ class Zero(Plan):
             loop that keeps replicated parameters.
           trainable: A mask, as for `wrap`. Frozen leaves, like integer ones, get no state and
             updates of zero.
+          offload: Whether the state, but for its scalars, lives in pinned host memory. The update
+            still runs on the device, which fetches a piece of the state at a time.
         """
-        return _optimizer.shard_optimizer(self, tx, replicate_updates, trainable)
+        return _optimizer.shard_optimizer(self, tx, replicate_updates, trainable, offload)
 
     def wrap(self, loss_fn: Callable[..., Any], trainable: Any = None) -> Callable[..., Any]:
         """The same function of `(params, batch, *rest)`, fetching weights as this plan says.
@@ -225,6 +228,9 @@ class Zero(Plan):
 
         A frozen leaf's is zero, and an integer or non-array leaf's `None`. For an NNX module they
         are the state of its trained Variables, as `nnx.value_and_grad` returns them.
+
+        For float16, call it with `loss_scale=loss_scale(opt_state)`. The backward pass is
+        multiplied by that, and the loss and the gradients come back unscaled.
 
         Args:
           loss_fn: Single-device code, of `(params, batch, *rest)`.
@@ -266,7 +272,10 @@ class Zero(Plan):
         )
 
     def abstract(self, tree: PyTree) -> PyTree:
-        """Parameters or optimizer state as `ShapeDtypeStruct`s with this plan's shardings."""
+        """Parameters or optimizer state as `ShapeDtypeStruct`s with this plan's shardings.
+
+        Offloaded state stays in host memory.
+        """
         return _state.abstract(self, tree)
 
     @property

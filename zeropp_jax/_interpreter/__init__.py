@@ -7,6 +7,7 @@ resulting `Usage` of each leaf into a route, and `execution` then carries the de
 from zeropp_jax._interpreter.batch import row_dim
 from zeropp_jax._interpreter.ledger import Ledger, weighted
 from zeropp_jax._interpreter.program import Program
+from zeropp_jax._interpreter.streaming import Stream, Sweep
 from zeropp_jax._interpreter.traffic import received_bytes
 from zeropp_jax._interpreter.usage import Fallback, Usage
 from zeropp_jax._interpreter.weight import Timing, Weight
@@ -15,6 +16,8 @@ __all__ = [
     "Fallback",
     "Ledger",
     "Program",
+    "Stream",
+    "Sweep",
     "Timing",
     "Usage",
     "Weight",
