@@ -1,4 +1,4 @@
-"""Tells the user when a step sends much more than the plan promises."""
+"""Tells the user when a step sends or holds much more than the plan promises."""
 
 import inspect
 import warnings
@@ -9,7 +9,11 @@ from zeropp_jax._plan import Plan
 
 
 class FallbackWarning(UserWarning):
-    """A large parameter meets an operation that is left to XLA: exact, but not compressed."""
+    """A result is exact, but costs more than the plan promises.
+
+    A large parameter meets an operation that is left to XLA, and so is not compressed, or offloaded
+    state cannot be updated in pieces.
+    """
 
 
 class FallbackError(ValueError):

@@ -1,5 +1,7 @@
 """Optax transformations with sharded state."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -63,9 +65,22 @@ def shard_optimizer(
     def update(
         updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, PyTree]:
-        return run_automatically(plan._grid, step, specs, updates, state, params, extra_args)
+        run = functools.partial(run_automatically, plan._grid, step, specs)
+        return (_compiled(run) if offload else run)(updates, state, params, extra_args)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _compiled(f: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """`f`, under `jit` if it is not yet: only a compiled program leaves results on the host."""
+
+    def run(*args: Any) -> PyTree:
+        arrays, rebuild = split_arrays(args)
+        if any(isinstance(x, jax.core.Tracer) for x in arrays):
+            return f(*args)
+        return jax.jit(lambda arrays: f(*rebuild(arrays)))(arrays)
+
+    return run
 
 
 def _trained(tree: PyTree, trainable: Any) -> PyTree:
