@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 # Names are imported on first use, so that the `zeropp` command starts without JAX.
 _MODULES = {
     "Codec": "_codec",
+    "DeepSpeedConfig": "_deepspeed",
     "FallbackError": "_fallbacks",
     "FallbackWarning": "_fallbacks",
     "Int8Weight": "_int8",
@@ -17,6 +18,7 @@ _MODULES = {
     "collectives": "collectives",
     "dynamic_loss_scale": "_scaling",
     "initialize": "_cluster",
+    "load_deepspeed_config": "_deepspeed",
     "loss_scale": "_scaling",
     "make_mesh": "_mesh",
     "shared_folder": "_folder",
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
     from zeropp_jax._cluster import initialize as initialize
     from zeropp_jax._codec import Codec as Codec
     from zeropp_jax._copy import WeightCopy as WeightCopy
+    from zeropp_jax._deepspeed import DeepSpeedConfig as DeepSpeedConfig
+    from zeropp_jax._deepspeed import load_deepspeed_config as load_deepspeed_config
     from zeropp_jax._fallbacks import FallbackError as FallbackError
     from zeropp_jax._fallbacks import FallbackWarning as FallbackWarning
     from zeropp_jax._folder import shared_folder as shared_folder

@@ -1,6 +1,5 @@
-"""Reads users' text files however they were saved, and writes files whole or not at all."""
+"""Reads the lines of users' files, and writes files whole or not at all."""
 
-import codecs
 import contextlib
 import errno
 import os
@@ -9,21 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-
-def read_text(path: Path, what: str) -> str:
-    try:
-        return decode(path.read_bytes(), f"{what} {path}")
-    except OSError as error:
-        raise ValueError(f"cannot read {what} {path}: {error.strerror}") from None
-
-
-def decode(data: bytes, name: str) -> str:
-    """UTF-8, or UTF-16 with a byte order mark, which is what Windows PowerShell's `>` writes."""
-    utf16 = data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    with contextlib.suppress(UnicodeError):
-        if "\0" not in (text := data.decode("utf-16" if utf16 else "utf-8-sig")):
-            return text
-    raise ValueError(f"{name} is not UTF-8 text: convert it, say with iconv")
+from zeropp_jax._text import read_text
 
 
 def read_lines(path: Path, what: str) -> Iterator[tuple[int, str]]:

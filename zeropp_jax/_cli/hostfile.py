@@ -9,6 +9,7 @@ from typing import Any
 
 from zeropp_jax._cli import files, hosts
 from zeropp_jax._cli.arguments import Parser, whole_number
+from zeropp_jax._text import decode, read_text
 
 _REMEDY = "use the output of az vm list -d -o json"
 _RUNNING = "VM running"
@@ -66,12 +67,12 @@ def run(args: argparse.Namespace) -> int:
 
 def _read(source: str) -> list[dict[str, Any]]:
     if source != "-":
-        text = files.read_text(Path(source), "the file")
+        text = read_text(Path(source), "the file")
     elif sys.stdin.isatty():
         raise ValueError(f"there is no input: {_REMEDY}, through a pipe or in a file")
     else:
         source = "standard input"
-        text = files.decode(sys.stdin.buffer.read(), source)
+        text = decode(sys.stdin.buffer.read(), source)
     try:
         vms = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -1,0 +1,157 @@
+"""A config as a plan, an optimizer and a schedule."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import Mesh
+
+from zeropp_jax import _scaling
+from zeropp_jax._deepspeed import optimizers, plans, schedules
+from zeropp_jax._deepspeed.keys import PRECISIONS, ZERO
+from zeropp_jax._deepspeed.reading import Source
+from zeropp_jax._deepspeed.settings import Settings
+from zeropp_jax._fallbacks import warn
+from zeropp_jax._grid import Grid
+from zeropp_jax._optimizer import check_transformation
+from zeropp_jax._zero import Zero
+
+_AXES = "node_axis", "local_axis", "replica_axis"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeepSpeedConfig:
+    """What `load_deepspeed_config` returns.
+
+    Attributes:
+      zero: The plan. Under MiCS its mesh may have another axis, `"replica"`.
+      optimizer: Sharded, with the config's clipping, schedule, loss scaling and offload. `None` if
+        neither the config nor the caller gives one.
+      learning_rate: From the number of updates made to the rate of the next. `None` if the config
+        does not set it.
+      microbatches: For `zero.value_and_grad`.
+      batch_size: The rows of one step, on all devices and in all micro-batches, if the config says.
+    """
+
+    zero: Zero
+    optimizer: optax.GradientTransformationExtraArgs | None
+    learning_rate: optax.Schedule | None
+    microbatches: int
+    batch_size: int | None
+    _scales: bool = dataclasses.field(repr=False)
+
+    def loss_scale(self, opt_state: optax.OptState) -> jax.Array | None:
+        """For `f(..., loss_scale=)`, so that one step serves every config: `None` but in fp16."""
+        return _scaling.loss_scale(opt_state) if self._scales else None
+
+
+def load_deepspeed_config(
+    path_or_dict: Source,
+    mesh: Mesh,
+    *,
+    auto: Mapping[str, Any] | None = None,
+    optimizer: optax.GradientTransformation | Callable[[optax.Schedule], Any] | None = None,
+    ignore: Iterable[str] = (),
+    **options: Any,
+) -> DeepSpeedConfig:
+    """Reads a `ds_config.json`. Every key is used, known to be harmless, or refused by name.
+
+    Args:
+      path_or_dict: A JSON or Hjson file, or its content.
+      mesh: The devices, usually from `make_mesh`.
+      auto: The values for `"auto"`, by dotted keys such as `"optimizer.params.lr"`.
+      optimizer: An Optax transformation, for a config that has none; or a function that makes one
+        from the config's schedule, such as `optax.adamw`.
+      ignore: Dotted keys, or whole sections, to pass over.
+      **options: Arguments of `Zero`, such as `rules`. They win over the config.
+
+    Example:
+      >>> import optax, zeropp_jax as zpp
+      >>> content = {"zero_optimization": {"stage": 3}, "gradient_accumulation_steps": "auto"}
+      >>> auto = {"gradient_accumulation_steps": 4}
+      >>> mesh, adamw = zpp.make_mesh(), optax.adamw(3e-4)
+      >>> config = zpp.load_deepspeed_config(content, mesh, auto=auto, optimizer=adamw)
+      >>> config.zero.stage, config.microbatches
+      (3, 4)
+    """
+    settings = Settings(path_or_dict, auto, ignore)
+    if schedules.needs_rate(settings) and not settings["optimizer.type"]:
+        settings.ask_for(schedules.RATE)
+    settings.check()
+    zero = _plan(settings, mesh, options)
+    batch_size, microbatches = plans.batch(settings, zero._grid.size)
+    tx, rate = _optimizer(settings, optimizer)
+    offload = plans.offloads(settings)
+    return DeepSpeedConfig(
+        zero=zero,
+        optimizer=tx and zero.shard_optimizer(optimizers.guarded(settings, tx), offload=offload),
+        learning_rate=rate,
+        microbatches=microbatches,
+        batch_size=batch_size,
+        _scales=settings["fp16.enabled"],
+    )
+
+
+def _plan(settings: Settings, mesh: Mesh, options: dict[str, Any]) -> Zero:
+    grid = Zero(mesh, **{name: options[name] for name in _AXES if name in options})._grid
+    shape = plans.mics_shape(settings, grid.nodes, grid.local_size)
+    made = plans.plan_options(settings, shape[2])
+    if grid.replica is None and shape[0] > 1:
+        mesh, axes = _with_replicas(grid, shape)
+        options = options | axes
+    elif settings[f"{ZERO}.mics_shard_size"] > 0 and shape[0] != grid.replicas:
+        settings.fail(
+            f"{ZERO}.mics_shard_size makes {shape[0]} copies of the state, but "
+            f"replica_axis={grid.replica!r} makes {grid.replicas}: drop one of them."
+        )
+    zero = Zero(mesh, **(made | options))
+    if zero.compute_dtype is None and (names := [x for x in PRECISIONS if x in settings.unfilled]):
+        warn(
+            f'"auto" has no value for {" and ".join(names)}, so weights keep their dtype, as a '
+            f'rule float32. For 16 bits, pass auto={{"{names[0]}": True}}.'
+        )
+    return zero
+
+
+def _with_replicas(grid: Grid, shape: tuple[int, int, int]) -> tuple[Mesh, dict[str, Any]]:
+    """A mesh of the same devices that has this shape, and the axes that its plan must name."""
+    mesh = grid.mesh
+    if shape[1:] == (1, grid.local_size):
+        return mesh, dict(replica_axis=grid.node)
+    own = [axis for axis in mesh.axis_names if axis not in grid.row_axes]
+    devices = mesh.devices.transpose([mesh.axis_names.index(x) for x in (*grid.row_axes, *own)])
+    names = "replica", grid.node or "node", grid.local or "local"
+    types = dict(zip(mesh.axis_names, mesh.axis_types, strict=True))
+    made = Mesh(
+        np.reshape(devices, (*shape, *(mesh.shape[axis] for axis in own))),
+        (*names, *own),
+        axis_types=tuple(types.get(axis, types[grid.row_axes[0]]) for axis in (*names, *own)),
+    )
+    return made, dict(replica_axis=names[0], node_axis=names[1], local_axis=names[2])
+
+
+def _optimizer(settings: Settings, own: Any) -> tuple[Any, optax.Schedule | None]:
+    """The caller's optimizer or else the config's, and its schedule if that is the config's."""
+    rate, kind = schedules.learning_rate(settings), settings["optimizer.type"]
+    if own is None:
+        return kind and optimizers.optimizer(settings, rate), rate
+    if callable(own) and rate is not None:
+        own, replaced = own(rate), f"{kind}, but for its learning rate"
+    elif settings["scheduler.type"] and not kind:
+        check_transformation("optimizer", own)
+        settings.fail(
+            "scheduler cannot set the rate of a finished transformation: pass a function of the "
+            'schedule, such as optimizer=optax.adamw, or list "scheduler" in ignore.'
+        )
+    else:
+        rate, replaced = (
+            None,
+            kind and kind + " and its scheduler" * bool(settings["scheduler.type"]),
+        )
+    check_transformation("optimizer", own)
+    if kind:
+        warn(f'optimizer= replaces the config\'s {replaced}. List "optimizer" in ignore to agree.')
+    return own, rate

@@ -1,0 +1,85 @@
+"""What a config says about the plan: its options, the groups of MiCS, and the batch."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from zeropp_jax._deepspeed.keys import BATCH, PRECISIONS, ZERO
+from zeropp_jax._deepspeed.settings import Settings
+from zeropp_jax._fallbacks import warn
+
+
+def plan_options(settings: Settings, local_size: int) -> dict[str, Any]:
+    """Arguments for `Zero`. A warning says where they are not what the config asks for."""
+    stage, group = settings[f"{ZERO}.stage"], settings[f"{ZERO}.zero_hpz_partition_size"]
+    options = dict(
+        stage=stage,
+        compute_dtype=_compute_dtype(settings),
+        reduce_dtype=settings["communication_data_type"],
+        min_shard_size=settings[f"{ZERO}.stage3_param_persistence_threshold"],
+        secondary_partition=group > 1 and stage == 3,
+    )
+    for name in ("quantized_weights", "quantized_gradients"):
+        options[name] = settings[f"{ZERO}.zero_{name}"] and stage > 0
+        if settings[f"{ZERO}.zero_{name}"] and stage == 0:
+            warn(f"{ZERO}.zero_{name} has no effect at stage 0, which quantizes nothing.")
+    if group > 1 and stage < 3:
+        warn(
+            f"{ZERO}.zero_hpz_partition_size={group} has no effect at stage {stage}, where every "
+            "device holds the whole weights."
+        )
+    elif group > 1 and group != local_size:
+        warn(
+            f"{ZERO}.zero_hpz_partition_size={group}, but the secondary partition is always a "
+            f"node, here of {local_size} devices. That changes memory and traffic, not results."
+        )
+    if settings[f"{ZERO}.zero_quantized_nontrainable_weights"]:
+        warn(
+            f"{ZERO}.zero_quantized_nontrainable_weights needs one more line to take effect: "
+            "params = config.zero.quantize_frozen(params, trainable)."
+        )
+    return options
+
+
+def _compute_dtype(settings: Settings) -> Any:
+    bf16, fp16 = (settings[name] for name in PRECISIONS)
+    if bf16 and fp16:
+        settings.fail("bf16.enabled and fp16.enabled are both true: choose one.")
+    return jnp.bfloat16 if bf16 else jnp.float16 if fp16 else None
+
+
+def offloads(settings: Settings) -> bool:
+    old, new = f"{ZERO}.cpu_offload", f"{ZERO}.offload_optimizer.device"
+    if {old, new} <= settings.given.keys() and settings[old] != (settings[new] == "cpu"):
+        settings.fail(f"{old}={settings[old]} contradicts {new}={settings[new]!r}: keep one.")
+    wanted, ratio = settings[old] or settings[new] == "cpu", f"{ZERO}.offload_optimizer.ratio"
+    if wanted and settings[ratio] < 1:
+        warn(f"{ratio}={settings[ratio]}, but all of the optimizer's state is offloaded.")
+    return wanted
+
+
+def mics_shape(settings: Settings, nodes: int, local_size: int) -> tuple[int, int, int]:
+    """The copies of the state, and the nodes and the devices of a node that share each."""
+    name, devices = f"{ZERO}.mics_shard_size", nodes * local_size
+    size = settings[name] if settings[name] > 0 else devices
+    if devices % size or (size % local_size and local_size % size):
+        settings.fail(
+            f"{name}={size} does not suit a mesh of {nodes} x {local_size} devices: use a divisor "
+            f'of {devices} that is whole nodes or divides one, or list "{name}" in ignore.'
+        )
+    return devices // size, max(size // local_size, 1), min(size, local_size)
+
+
+def batch(settings: Settings, devices: int) -> tuple[int | None, int]:
+    """The rows of a step on all devices, if the config says, and its micro-batches."""
+    total, rows, parts = (settings[name] for name in BATCH)
+    if total is None:
+        return rows and rows * (parts or 1) * devices, parts or 1
+    count = parts or (total // (rows * devices) if rows else 1)
+    if not count or total != (rows or total // (count * devices)) * count * devices:
+        factors = [f"{x}={settings[x]}" if settings[x] else x for x in BATCH[1:]]
+        settings.fail(
+            f"{BATCH[0]}={total} must be {' x '.join(factors)} x {devices} devices, in whole "
+            "numbers: change one of them, or leave one out."
+        )
+    return total, count

@@ -1,0 +1,97 @@
+"""What a key of a config can hold."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    """One key.
+
+    Attributes:
+      wanted: What it takes, in words.
+      parse: From a value to what it stands for, or to `None` if it is not valid.
+      default: What it stands for if it is absent.
+      optional: Whether `"auto"` means the default, unless the caller fills it in.
+      lacking: The feature that it asks for, if we lack that.
+      asks: Whether a value does ask for it.
+    """
+
+    wanted: str
+    parse: Callable[[Any], Any]
+    default: Any = None
+    optional: bool = False
+    lacking: str | None = None
+    asks: Callable[[Any], Any] = bool
+
+
+def harmless(key: Key) -> Key:
+    return dataclasses.replace(key, optional=True)
+
+
+def refused(key: Key, lacking: str, asks: Callable[[Any], Any] = bool) -> Key:
+    return dataclasses.replace(key, optional=True, lacking=lacking, asks=asks)
+
+
+def flag(default: bool | None = False, *, optional: bool = False) -> Key:
+    return Key("true or false", lambda x: x if isinstance(x, bool) else None, default, optional)
+
+
+def number(default: float | None = None, low: float = 0, high: float = math.inf) -> Key:
+    def parse(x: Any) -> float | None:
+        return float(x) if _is_number(x) and low <= x <= high else None
+
+    return Key(f"a number {_between(low, high)}", parse, default)
+
+
+def whole(default: int | None = None, low: int = 0, high: int = 2**31 - 1) -> Key:
+    def parse(x: Any) -> int | None:
+        return int(x) if _is_number(x) and low <= x <= high and x == int(x) else None
+
+    return Key(f"a whole number {_between(low, high)}", parse, default)
+
+
+def size(default: int | None = None) -> Key:
+    """Trainers compute sizes, and so leave fractions in them."""
+    parse = lambda x: int(x) if _is_number(x) and x >= 0 else None  # noqa: E731
+    return Key("a size, such as 5e8", parse, default, optional=True)
+
+
+def choice(meanings: Mapping[str, Any], default: Any = None) -> Key:
+    def parse(x: Any) -> Any:
+        return meanings.get(x.lower()) if isinstance(x, str) else None
+
+    return Key(f"one of {', '.join(meanings)}", parse, default)
+
+
+def one_of(names: str, default: str | None = None) -> Key:
+    return choice({name: name for name in names.split()}, default)
+
+
+def _betas(x: Any) -> tuple[float, ...] | None:
+    pair = isinstance(x, list | tuple) and len(x) == 2
+    return tuple(map(float, x)) if pair and all(_is_number(b) and 0 <= b < 1 for b in x) else None
+
+
+def _is_number(x: Any) -> bool:
+    return isinstance(x, numbers.Real) and not isinstance(x, bool) and abs(x) < 1e38  # type: ignore
+
+
+def _between(low: float, high: float) -> str:
+    return f"of {low:g} or more" if high == math.inf else f"from {low:.10g} to {high:.10g}"
+
+
+BETAS = Key("two numbers from 0 to below 1, such as [0.9, 0.999]", _betas, (0.9, 0.999))
+TEXT = Key("a string", lambda x: x if isinstance(x, str) else None)
+OBJECT = Key("an object", lambda x: x if isinstance(x, Mapping) else None)
+ANYTHING = Key("any value", lambda x: x, optional=True)
+DTYPE = choice(
+    dict.fromkeys(["fp32", "float32", "float"], jnp.float32)
+    | dict.fromkeys(["fp16", "float16", "half"], jnp.float16)
+    | dict.fromkeys(["bf16", "bfloat16", "bfp16"], jnp.bfloat16)
+)
