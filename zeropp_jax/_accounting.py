@@ -12,11 +12,10 @@ from zeropp_jax import _differences
 from zeropp_jax._accumulation import differentiate
 from zeropp_jax._call import Call, Leaf, is_idle
 from zeropp_jax._codec import Codec, difference_codec
-from zeropp_jax._copy import copy_layout
+from zeropp_jax._footprint import copy_bytes, shard_bytes, sink_bytes
 from zeropp_jax._graph import Graph
 from zeropp_jax._hops import Level, Route
 from zeropp_jax._interpreter import received_bytes
-from zeropp_jax._layout import Layout
 from zeropp_jax._microbatches import Microbatches
 from zeropp_jax._plan import Plan
 from zeropp_jax._report import LeafReport, Report
@@ -61,11 +60,7 @@ def report(
     devices = grid.local_size * grid.count(grid.others)
     in_node, cross_node = (devices * n for n in received_bytes(grid, step, arrays))
     routes = [leaf.route for leaf in leaves if leaf.route]
-    copies = sum(
-        _shard_bytes(copy_layout(plan, x.layout), x.copy) for x in leaves if x.copy is not None
-    )
-    copies += sum(_value_bytes(x.route) for x in leaves if x.route and not _is_its_copy(plan, x))
-    masters = [(x.role, _shard_bytes(plan._layout(x.path, x.array), x.array)) for x in leaves]
+    masters = [(x.role, shard_bytes(plan._layout(x.path, x.array), x.array)) for x in leaves]
     return Report(
         stage=plan.stage,
         nodes=grid.nodes,
@@ -78,8 +73,8 @@ def report(
         leaves=tuple(_describe(plan, leaf, microbatches.count > 1, codec) for leaf in leaves),
         parameter_bytes=sum(size for _, size in masters),
         trained_bytes=sum(size for role, size in masters if role is Role.TRAINED),
-        weight_copy_bytes=copies,
-        gradient_buffer_bytes=sum(map(_sink_bytes, routes)),
+        weight_copy_bytes=sum(copy_bytes(plan, x.layout, x.route, x.copy) for x in leaves),
+        gradient_buffer_bytes=sum(map(sink_bytes, routes)),
         cross_node_bytes=cross_node,
         in_node_bytes=in_node,
     )
@@ -197,28 +192,3 @@ def _describe(plan: Plan, leaf: Leaf, accumulating: bool, codec: Codec) -> LeafR
 
 def _is_refreshed(leaf: Leaf) -> bool:
     return leaf.copy is not None and leaf.role is Role.TRAINED
-
-
-def _is_its_copy(plan: Plan, leaf: Leaf) -> bool:
-    """Whether a leaf's value is its lasting copy itself, and so takes no more memory."""
-    return leaf.copy is not None and copy_layout(plan, leaf.layout).parts == (1, 1)
-
-
-def _shard_bytes(layout: Layout, array: Any) -> int:
-    return math.prod(layout.shard_shape) * array.dtype.itemsize
-
-
-def _value_bytes(route: Route) -> int:
-    layout = route.layout
-    if route.value == Level.DEVICE:
-        return math.prod(layout.shape) * route.dtype.itemsize
-    *stack, size = layout.rows_shape
-    shards = layout.parts[1] if route.value == Level.NODE else 1
-    return shards * math.prod(stack) * route.weights.row_bytes(size)
-
-
-def _sink_bytes(route: Route) -> int:
-    if route.sink in (Level.SHARD, None):
-        return 0
-    layers = 1 if route.early else math.prod(route.layout.rows_shape[:-1])
-    return math.prod(route.sink_shape) // layers * route.sum_dtype.itemsize

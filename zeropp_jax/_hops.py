@@ -277,7 +277,7 @@ def _sum_to_shard(wire: jax.Array, route: Route, form: Format) -> jax.Array:
         if route.grid.count(axes) > 1:
             rows = Rows.last_axis((*route.layout.rows_shape[:-1], pieces * length))
             piece = decode(rows)
-            form = outward if isinstance(outward, Plain) else _returning(outward)
+            form = returning(outward)
             with jax.named_scope("gradients_encode"):
                 wire = form.encode(piece, rows)
             with jax.named_scope("gradients_to_copies"):
@@ -288,7 +288,9 @@ def _sum_to_shard(wire: jax.Array, route: Route, form: Format) -> jax.Array:
     return _leaf(decode(shard.rows), shard)
 
 
-def _returning(outward: Packed) -> Packed:
+def returning(outward: Format) -> Format:
     """A finished sum returns as int8, so that it loses next to nothing more."""
+    if isinstance(outward, Plain):
+        return outward
     block_size = max(outward.block_size, 256)
     return Packed(Codec(8, block_size, implementation=outward.codec.implementation))

@@ -49,9 +49,12 @@ class Plan:
         for name in ("rules", "quantized_gradients"):
             if isinstance(getattr(self, name), list):  # A plan is hashable.
                 object.__setattr__(self, name, tuple(getattr(self, name)))
-        check_axes(self.mesh, self.node_axis, self.local_axis, self.replica_axis)
+        self._check_mesh()
         _check_values(self)
         _check_combination(self)
+
+    def _check_mesh(self) -> None:
+        check_axes(self.mesh, self.node_axis, self.local_axis, self.replica_axis)
 
     @functools.cached_property
     def _grid(self) -> Grid:

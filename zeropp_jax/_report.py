@@ -95,12 +95,15 @@ class Report:
         totals = [
             *self.options.items(),
             ("kernels", self.backend),
-            ("masters, per device", _bytes(self.parameter_bytes)),
-            ("gradients and each moment, per device", _bytes(self.trained_bytes)),
-            ("weight copies, per device", _bytes(self.weight_copy_bytes)),
-            ("gradient buffers, per device", _bytes(self.gradient_buffer_bytes)),
-            ("in-node traffic, per node and step", bound + _bytes(self.in_node_bytes)),
-            ("cross-node traffic, per node and step", bound + _bytes(self.cross_node_bytes) + bits),
+            ("masters, per device", as_bytes(self.parameter_bytes)),
+            ("gradients and each moment, per device", as_bytes(self.trained_bytes)),
+            ("weight copies, per device", as_bytes(self.weight_copy_bytes)),
+            ("gradient buffers, per device", as_bytes(self.gradient_buffer_bytes)),
+            ("in-node traffic, per node and step", bound + as_bytes(self.in_node_bytes)),
+            (
+                "cross-node traffic, per node and step",
+                bound + as_bytes(self.cross_node_bytes) + bits,
+            ),
         ]
         axes = {"nodes": self.nodes, "local": self.local_size} | self.other_axes
         title = (
@@ -108,7 +111,7 @@ class Report:
             f"({' x '.join(axes)}), {f'{self.replicas} replicas, ' * (self.replicas > 1)}"
             f"{self.parameters:,} parameters"
         )
-        return "\n\n".join([title, _table(leaves), _table(totals)])
+        return "\n\n".join([title, as_table(leaves), as_table(totals)])
 
     __repr__ = __str__
 
@@ -122,11 +125,11 @@ def _split(spec: PartitionSpec) -> str:
     return ", ".join(f"{dim}: {'+'.join(axes)}" for dim, axes in named if axes) or "-"
 
 
-def _bytes(count: int) -> str:
+def as_bytes(count: int) -> str:
     power = min(int(math.log10(max(count, 1))) // 3, 4)
     return f"{count / 1000**power:.4g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def as_table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

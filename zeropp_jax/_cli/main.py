@@ -4,10 +4,16 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from zeropp_jax._cli import export, hostfile, launch, ssh
+from zeropp_jax._cli import estimate, export, hostfile, launch, ssh
 from zeropp_jax._cli.arguments import Parser
 
-_COMMANDS = {"launch": launch, "ssh": ssh, "hostfile": hostfile, "export": export}
+_COMMANDS = {
+    "launch": launch,
+    "ssh": ssh,
+    "hostfile": hostfile,
+    "estimate": estimate,
+    "export": export,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,7 +25,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _COMMANDS[args.name].run(args)
     except (OSError, ValueError) as error:
-        print(f"zeropp {args.name}: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        print(
+            f"zeropp {args.name}: error: {' '.join(map(str.strip, str(error).splitlines()))}",
+            file=sys.stderr,
+        )
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

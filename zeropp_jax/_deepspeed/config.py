@@ -78,8 +78,11 @@ def load_deepspeed_config(
       (3, 4)
     """
     settings = Settings(path_or_dict, auto, ignore)
-    if schedules.needs_rate(settings) and not settings["optimizer.type"]:
-        settings.ask_for(schedules.RATE)
+    if not settings["optimizer.type"]:
+        if schedules.needs_rate(settings):
+            settings.ask_for(schedules.RATE, settings["scheduler.type"])
+        elif callable(optimizer) and not settings["scheduler.type"]:
+            settings.ask_for(schedules.RATE, "optimizer=, as a function of the schedule,")
     settings.check()
     zero = _plan(settings, mesh, options)
     batch_size, microbatches = plans.batch(settings, zero._grid.size)
@@ -124,7 +127,7 @@ def _with_replicas(grid: Grid, shape: tuple[int, int, int]) -> tuple[Mesh, dict[
     own = [axis for axis in mesh.axis_names if axis not in grid.row_axes]
     devices = mesh.devices.transpose([mesh.axis_names.index(x) for x in (*grid.row_axes, *own)])
     names = "replica", grid.node or "node", grid.local or "local"
-    types = dict(zip(mesh.axis_names, mesh.axis_types, strict=True))
+    types: dict[Any, Any] = dict(zip(mesh.axis_names, mesh.axis_types, strict=True))
     made = Mesh(
         np.reshape(devices, (*shape, *(mesh.shape[axis] for axis in own))),
         (*names, *own),
@@ -138,20 +141,15 @@ def _optimizer(settings: Settings, own: Any) -> tuple[Any, optax.Schedule | None
     rate, kind = schedules.learning_rate(settings), settings["optimizer.type"]
     if own is None:
         return kind and optimizers.optimizer(settings, rate), rate
-    if callable(own) and rate is not None:
-        own, replaced = own(rate), f"{kind}, but for its learning rate"
-    elif settings["scheduler.type"] and not kind:
-        check_transformation("optimizer", own)
+    scheduled = bool(settings["scheduler.type"])
+    tx = own(rate) if callable(own) else own
+    check_transformation("optimizer", tx)
+    if tx is own and scheduled and not kind:
         settings.fail(
             "scheduler cannot set the rate of a finished transformation: pass a function of the "
             'schedule, such as optimizer=optax.adamw, or list "scheduler" in ignore.'
         )
-    else:
-        rate, replaced = (
-            None,
-            kind and kind + " and its scheduler" * bool(settings["scheduler.type"]),
-        )
-    check_transformation("optimizer", own)
     if kind:
-        warn(f'optimizer= replaces the config\'s {replaced}. List "optimizer" in ignore to agree.')
-    return own, rate
+        also = " and its scheduler" * (tx is own and scheduled)
+        warn(f"optimizer= takes the place of the config's {kind}{also}.")
+    return tx, None if tx is own else rate

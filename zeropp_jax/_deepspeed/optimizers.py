@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from optax import GradientTransformation as Transformation
 
 from zeropp_jax._deepspeed.settings import Settings
 from zeropp_jax._scaling import dynamic_loss_scale
 
-Transformation = optax.GradientTransformation
 Params = dict[str, Any]
 
 
@@ -53,13 +53,12 @@ def _adam(params: Params, decay: Transformation) -> list[Transformation]:
     if params["bias_correction"]:
         moments = optax.scale_by_adam(*params["betas"], params["eps"])
     else:
-        moments = _scale_by_raw_moments(*params["betas"], params["eps"], 0.0)
+        moments = _scale_by_raw_moments(params["betas"], params["eps"])
     return [moments, decay] if params["adam_w_mode"] else [decay, moments]
 
 
 def _lamb(params: Params, decay: Transformation) -> list[Transformation]:
     """The trust ratio is clipped, and the bias is corrected after it."""
-    (b1, b2), eps = params["betas"], params["eps"]
 
     def trusted(update: jax.Array, weight: jax.Array) -> jax.Array:
         size, step = optax.tree.norm(weight), optax.tree.norm(update)
@@ -67,11 +66,11 @@ def _lamb(params: Params, decay: Transformation) -> list[Transformation]:
         return jnp.where((size == 0) | (step == 0), 1, ratio) * update
 
     def correction(count: Any) -> Any:
-        first, second = (1 - beta ** (count + 1) for beta in (b1, b2))
+        first, second = (1 - beta ** (count + 1) for beta in params["betas"])
         return jnp.sqrt(second) / first if params["bias_correction"] else 1.0
 
     return [
-        _scale_by_raw_moments(b1, b2, *((0.0, eps) if params["eps_inside_sqrt"] else (eps, 0.0))),
+        _scale_by_raw_moments(params["betas"], params["eps"], params["eps_inside_sqrt"]),
         decay,
         optax.stateless_with_tree_map(trusted),
         optax.scale_by_schedule(correction),
@@ -102,14 +101,16 @@ def _sgd(params: Params, decay: Transformation) -> list[Transformation]:
     return [decay, optax.trace(momentum, params["nesterov"]) if momentum else optax.identity()]
 
 
-def _scale_by_raw_moments(b1: float, b2: float, eps: float, eps_root: float) -> Transformation:
+def _scale_by_raw_moments(betas: Any, eps: float, in_root: bool = False) -> Transformation:
     """Adam without its bias correction."""
-    adam = optax.scale_by_adam(b1, b2)
+    adam = optax.scale_by_adam(*betas)
+
+    def scaled(m: jax.Array, v: jax.Array) -> jax.Array:
+        return m / (jnp.sqrt(v + eps) if in_root else jnp.sqrt(v) + eps)
 
     def update(updates: Any, state: Any, _: Any = None) -> tuple[Any, Any]:
         state = adam.update(updates, state)[1]
-        scaled = jax.tree.map(lambda m, v: m / (jnp.sqrt(v + eps_root) + eps), state.mu, state.nu)
-        return scaled, state
+        return jax.tree.map(scaled, state.mu, state.nu), state
 
     return Transformation(adam.init, update)
 

@@ -23,7 +23,8 @@ def needs_rate(settings: Settings) -> bool:
 def learning_rate(settings: Settings) -> optax.Schedule | None:
     kind = settings["scheduler.type"]
     if kind is None:
-        return optax.constant_schedule(settings[RATE]) if settings["optimizer.type"] else None
+        known = settings["optimizer.type"] or RATE in settings.given
+        return optax.constant_schedule(settings[RATE]) if known else None
     params = settings.params("scheduler")
     if params.get("total_num_steps", 1) is None:
         settings.fail(f"{kind} needs scheduler.params.total_num_steps: add it.")

@@ -40,10 +40,13 @@ class Settings:
         """Those of the optimizer or the scheduler."""
         return {x: self[f"{section}.params.{x}"] for x in TYPES[section][self[f"{section}.type"]]}
 
-    def ask_for(self, name: str) -> None:
-        """Treats a key that the config lacks as if it were `"auto"`."""
-        self._keys.setdefault(name, _EVERY_KEY[name])
-        self._read_value(name, name, "auto")
+    def ask_for(self, name: str, asker: str) -> None:
+        """Takes a key that the config lacks from `auto`."""
+        if name not in self._auto:
+            self._note(f'{asker} needs {name}, which is missing: pass auto={{"{name}": ...}}.')
+        else:
+            self._keys[name] = _EVERY_KEY[name]
+            self._read_value(name, name, "auto")
 
     def check(self, *, complete: bool = True) -> None:
         """Raises one error for all that is wrong, and for the `"auto"` values that are missing."""
@@ -156,8 +159,9 @@ def _checked_auto(auto: Any) -> dict[str, Any]:
 
 
 def _checked_ignore(ignore: Any) -> set[str]:
-    names = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [None]
-    if not all(isinstance(name, str) for name in names):
+    listed = isinstance(ignore, Iterable) and not isinstance(ignore, str)
+    names = list(ignore) if listed else []
+    if not (listed and all(isinstance(name, str) for name in names)):
         raise ValueError(
             f"ignore={ignore!r} is not valid: use a list of dotted keys, such as "
             f'["{ZERO}.offload_param"].'

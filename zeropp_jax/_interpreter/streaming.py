@@ -118,7 +118,7 @@ class Stream:
         rounds = dict.fromkeys(self._old.values(), 0)
         for _ in range(_ROUNDS + 1):
             self._rounds, ready = _schedule(self._jaxpr.eqns, rounds)
-            new = ((old, self._jaxpr.outvars[i]) for i, old in self._old.items())
+            new: Any = ((old, self._jaxpr.outvars[i]) for i, old in self._old.items())
             needed = {old: self._rounds.get(x, ready.get(x, 0)) for old, x in new}
             if not (later := {old: n for old, n in needed.items() if n > rounds[old]}):
                 break
@@ -128,7 +128,7 @@ class Stream:
     def _find_sweeps(self) -> list[Sweep]:
         jaxpr, rounds = self._jaxpr, self._rounds
         makers = {eqn.outvars[0]: (i, eqn) for i, eqn in enumerate(jaxpr.eqns) if _is_simple(eqn)}
-        new = {old: jaxpr.outvars[i] for i, old in self._old.items()}
+        new: dict[Var, Any] = {old: jaxpr.outvars[i] for i, old in self._old.items()}
         results = self._find_results()
 
         def ancestors(targets: Iterable[Var], current: int) -> dict[Var, bool]:
