@@ -16,6 +16,7 @@ import optax
 from tqdm import tqdm
 
 import corpus
+import deepspeed_config
 import zeropp_jax as zpp
 from checkpoints import Checkpoints
 from gpt import GPT
@@ -29,12 +30,20 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("text", nargs="?", type=Path, help="a text file (default: Python's language reference)")
-    add("--recipe", choices=RECIPES, default="default", help="which codecs to use")
+    plan = parser.add_mutually_exclusive_group().add_argument
+    plan("--recipe", choices=RECIPES, help="which codecs to use")
+    plan(
+        "--deepspeed_config",
+        "--deepspeed-config",
+        metavar="FILE",
+        help="take the plan, the optimizer and the batch from it; these options fill in its 'auto'",
+    )
+    add("--ignore", action="append", default=[], metavar="KEY", help="of that file; repeatable")
     add("--force-codecs", action="store_true", help="quantize even where nothing has to travel")
     add("--local-size", type=positive, help="devices in a node (default: those of a host)")
     add("--steps", type=positive, default=500, help="default: %(default)s")
     add("--batch-size", type=positive, help="rows in all (default: 32, or the next that fits)")
-    add("--microbatches", type=positive, default=1, help="parts of a batch (default: %(default)s)")
+    add("--microbatches", type=positive, help="parts of a batch (default: 1)")
     add("--context", type=positive, default=32, help="bytes in a row (default: %(default)s)")
     add("--width", type=positive, default=128, help="a multiple of 32 (default: %(default)s)")
     add("--layers", type=positive, default=2, help="default: %(default)s")
@@ -45,6 +54,8 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.width % HEAD_SIZE:
         parser.error(f"--width {args.width} is not a multiple of {HEAD_SIZE}, the size of a head")
+    if args.ignore and args.deepspeed_config is None:
+        parser.error("--ignore names a key of a config: add --deepspeed_config FILE")
     return args
 
 
@@ -74,8 +85,6 @@ def train(args: argparse.Namespace) -> None:
     if args.checkpoints is not None:
         checkpoints = Checkpoints(args.checkpoints, settings, rng)
         done = checkpoints.step
-    rows = args.batch_size or 32 + -32 % (mesh.size * args.microbatches)
-    draw = functools.partial(corpus.batches, rows=rows, length=args.context + 1)
     model = GPT(
         context=args.context, width=args.width, layers=args.layers, heads=args.width // HEAD_SIZE
     )
@@ -83,28 +92,35 @@ def train(args: argparse.Namespace) -> None:
         0.0, args.learning_rate, args.steps // 10, args.steps, args.learning_rate / 10
     )
 
-    recipe = RECIPES[args.recipe]
-    zero = recipe.plan(mesh, force_codecs=args.force_codecs)
+    recipe, config = RECIPES[args.recipe or "default"], None
+    if args.deepspeed_config is None:
+        zero = recipe.plan(mesh, force_codecs=args.force_codecs)
+        chain = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
+        tx: Any = zero.shard_optimizer(chain)
+    else:
+        config = deepspeed_config.load(args, mesh, schedule)
+        zero, tx = config.zero, config.optimizer
+    parts = args.microbatches or (config.microbatches if config else 1)
+    rows = args.batch_size or (config and config.batch_size) or 32 + -32 % (mesh.size * parts)
+    draw = functools.partial(corpus.batches, rows=rows, length=args.context + 1)
     held_out = [
         zero.shard_batch(own_rows(x)) for x in itertools.islice(draw(validation, seed=0), 16)
     ]
     params = zero.init(model.init, jax.random.key(args.seed), np.zeros((1, args.context), np.int32))
-    tx = zero.shard_optimizer(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule)))
     opt_state = tx.init(params)
     if checkpoints and done:
         params, opt_state = zero.abstract(params), zero.abstract(opt_state)  # Frees their memory.
         params, opt_state = checkpoints.restore(params, opt_state)
         say(f"Resuming after step {done}, with {rows} rows a step.\n")
     copy = recipe.copy(zero, params)  # After the restore: it is in no checkpoint.
-    report = recipe.report(
-        zero, model.loss, params, held_out[0], copy, microbatches=args.microbatches
-    )
+    report = recipe.report(zero, model.loss, params, held_out[0], copy, microbatches=parts)
     say(f"{report}\n")
-    value_and_grad = zero.value_and_grad(model.loss, microbatches=args.microbatches)
+    value_and_grad = zero.value_and_grad(model.loss, microbatches=parts)
 
     @jax.jit(donate_argnums=(0, 1, 2), compiler_options=zero.compiler_options)
     def step(params: Any, opt_state: Any, copy: Any, batch: jax.Array) -> tuple[Any, ...]:
-        loss, grads = value_and_grad(params, batch, weight_copy=copy)
+        scale = config and config.loss_scale(opt_state)
+        loss, grads = value_and_grad(params, batch, weight_copy=copy, loss_scale=scale)
         updates, opt_state = tx.update(grads, opt_state, params)
         params = optax.apply_updates(params, updates)
         return params, opt_state, recipe.refresh(zero, copy, params), loss

@@ -110,17 +110,8 @@ def candidates(microbatches: int) -> Iterator[tuple[str, dict[str, Any], int | N
 def estimate(plan: Plan, job: Job, bits: int | None = None) -> Estimate:
     devices, copied = plan._grid.size, bits is not None
     leaf = jax.ShapeDtypeStruct((-(-job.parameters // devices) * devices,), jnp.float32)
-    layout, accumulating = plan._layout(_PATH, leaf), job.microbatches > 1
-    route = choose_route(
-        plan,
-        _PATH,
-        leaf,
-        Role.TRAINED,
-        layout,
-        _USED_ONCE,
-        copied=copied,
-        accumulating=accumulating,
-    )
+    layout, how = plan._layout(_PATH, leaf), dict(copied=copied, accumulating=job.microbatches > 1)
+    route = choose_route(plan, _PATH, leaf, Role.TRAINED, layout, _USED_ONCE, **how)
     if bits is None:  # A shard is gathered for both passes of each micro-batch.
         weights = _gathered(route) * (2 * job.microbatches if route.value == Level.SHARD else 1)
     else:

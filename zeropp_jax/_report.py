@@ -92,6 +92,7 @@ class Report:
         ]
         bound = "at least " if any(leaf.fallbacks for leaf in self.leaves) else ""
         bits = f" ({self.cross_node_bits_per_parameter:.2f} bits a parameter)" * (self.nodes > 1)
+        across = as_bytes(self.cross_node_bytes) + bits
         totals = [
             *self.options.items(),
             ("kernels", self.backend),
@@ -100,10 +101,7 @@ class Report:
             ("weight copies, per device", as_bytes(self.weight_copy_bytes)),
             ("gradient buffers, per device", as_bytes(self.gradient_buffer_bytes)),
             ("in-node traffic, per node and step", bound + as_bytes(self.in_node_bytes)),
-            (
-                "cross-node traffic, per node and step",
-                bound + as_bytes(self.cross_node_bytes) + bits,
-            ),
+            ("cross-node traffic, per node and step", bound + across),
         ]
         axes = {"nodes": self.nodes, "local": self.local_size} | self.other_axes
         title = (

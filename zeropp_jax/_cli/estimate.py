@@ -22,10 +22,10 @@ def configure(parser: Parser) -> None:
     add = parser.add_argument
     add("--params", type=quantities.count, required=True, help="the model's, such as 70B or 124M")
     add("--nodes", type=whole_number(1, 10**6), required=True, metavar="N")
-    add("--devices-per-node", type=whole_number(1, 10**6), required=True, metavar="L")
+    add("--devices_per_node", type=whole_number(1, 10**6), required=True, metavar="L")
     add("--microbatches", type=whole_number(1, 10**6), metavar="K", help="in a step (default: 1)")
     add("--bandwidth", type=quantities.rate, help="into one node, such as 100Gbit or 12.5GB/s")
-    add("--device-memory", type=quantities.size, metavar="SIZE", help="such as 80GB or 16GiB")
+    add("--device_memory", type=quantities.size, metavar="SIZE", help="such as 80GB or 16GiB")
     add("--offload", action="store_true", help="keep the optimizer's state in host memory")
     add("--config", type=Path, metavar="FILE", help="a DeepSpeed config, whose plan comes first")
     add("--ignore", action="append", default=[], metavar="KEY", help="of the config; repeatable")
@@ -57,9 +57,8 @@ def _estimate(args: argparse.Namespace) -> dict[str, Any]:
         plan, job = read_sketch(args.config, args.ignore, nodes, local_size, job, args.microbatches)
         plans, dtype = [("config", plan, None)], plan.compute_dtype
     for recipe, options, bits in candidates(job.microbatches):
-        plans.append(
-            (recipe, Sketch.of(1, nodes, local_size, compute_dtype=dtype, **options), bits)
-        )
+        plan = Sketch.of(1, nodes, local_size, compute_dtype=dtype, **options)
+        plans.append((recipe, plan, bits))
 
     def row(recipe: str, plan: Sketch, bits: int | None) -> dict[str, Any]:
         found, room = estimate(plan, job, bits), args.device_memory

@@ -7,13 +7,7 @@ from collections.abc import Sequence
 from zeropp_jax._cli import estimate, export, hostfile, launch, ssh
 from zeropp_jax._cli.arguments import Parser
 
-_COMMANDS = {
-    "launch": launch,
-    "ssh": ssh,
-    "hostfile": hostfile,
-    "estimate": estimate,
-    "export": export,
-}
+_COMMANDS = dict(launch=launch, ssh=ssh, hostfile=hostfile, estimate=estimate, export=export)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,10 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _COMMANDS[args.name].run(args)
     except (OSError, ValueError) as error:
-        print(
-            f"zeropp {args.name}: error: {' '.join(map(str.strip, str(error).splitlines()))}",
-            file=sys.stderr,
-        )
+        line = " ".join(map(str.strip, str(error).splitlines()))
+        print(f"zeropp {args.name}: error: {line}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

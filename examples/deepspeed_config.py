@@ -1,0 +1,44 @@
+"""Loads a DeepSpeed config as a trainer would, with its own settings for every `"auto"`."""
+
+import argparse
+import functools
+from typing import Any
+
+import jax
+import optax
+
+import zeropp_jax as zpp
+
+
+def load(
+    args: argparse.Namespace, mesh: jax.sharding.Mesh, schedule: optax.Schedule
+) -> zpp.DeepSpeedConfig:
+    """A config without an optimizer gets AdamW, and one without a scheduler too gets `schedule`."""
+    auto: dict[str, Any] = {
+        "train_batch_size": args.batch_size,
+        "train_micro_batch_size_per_gpu": None,
+        "gradient_accumulation_steps": args.microbatches,
+        "gradient_clipping": 1.0,
+        "bf16.enabled": True,
+        "fp16.enabled": False,
+        "optimizer.params.lr": args.learning_rate,
+        "optimizer.params.betas": (0.9, 0.999),
+        "optimizer.params.eps": 1e-8,
+        "optimizer.params.weight_decay": 1e-4,
+        "scheduler.params.warmup_min_lr": 0.0,
+        "scheduler.params.warmup_max_lr": args.learning_rate,
+        "scheduler.params.warmup_num_steps": args.steps // 10,
+        "scheduler.params.total_num_steps": args.steps,
+    }
+    read = functools.partial(
+        zpp.load_deepspeed_config,
+        args.deepspeed_config,
+        mesh,
+        auto=auto,
+        ignore=args.ignore,
+        force_codecs=args.force_codecs,
+    )
+    config = read()
+    if config.optimizer is None:
+        return read(optimizer=optax.adamw if config.learning_rate else optax.adamw(schedule))
+    return config
