@@ -1,0 +1,311 @@
+"""What a DeepSpeed config's keys mean, and what is wrong with a bad one."""
+
+import json
+import re
+
+import jax.numpy as jnp
+import optax
+import pytest
+
+import zeropp_jax as zpp
+from helpers import mesh_of, own_mesh
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+ZERO = "zero_optimization"
+TOTAL, ROWS, PARTS = (
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+    "gradient_accumulation_steps",
+)
+PLAIN = """{
+  "train_batch_size": 64,
+  "gradient_accumulation_steps": 2,
+  "bf16": {"enabled": true},
+  "tensorboard": {"enabled": true, "job_name": "Grüße // #1"},
+  "zero_optimization": {
+    "stage": 3,
+    "reduce_bucket_size": 500000000,
+    "stage3_param_persistence_threshold": 15099494,
+    "zero_quantized_weights": true,
+    "zero_hpz_partition_size": 4,
+    "zero_quantized_gradients": true
+  }
+}"""
+# As the Hugging Face trainer's users write it.
+OPEN = {
+    "fp16": {"enabled": "auto", "loss_scale": 0, "hysteresis": 2},
+    "bf16": {"enabled": "auto"},
+    "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": "auto"}},
+    ZERO: {"stage": 3, "reduce_bucket_size": "auto", "param_persistence_threshold": "auto"},
+    "gradient_clipping": "auto",
+    **dict.fromkeys([TOTAL, ROWS, PARTS], "auto"),
+}
+FILLED = {
+    "optimizer.params.lr": 0.5,
+    "optimizer.params.betas": (0.9, 0.95),
+    "gradient_clipping": 1,
+    TOTAL: 64,
+    ROWS: 2,
+}
+
+
+def load(content, **options):
+    return zpp.load_deepspeed_config(content, mesh_of(), **options)
+
+
+def nested(**keys):
+    """`a__b=1` is `{"a": {"b": 1}}`, and `z` is short for `zero_optimization`."""
+    content = {}
+    for name, value in keys.items():
+        *sections, last = (ZERO if x == "z" else x for x in name.split("__"))
+        place = content
+        for section in sections:
+            place = place.setdefault(section, {})
+        place[last] = value
+    return content
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        PLAIN.encode(),
+        PLAIN.encode("utf-8-sig"),
+        PLAIN.encode("utf-16"),
+        PLAIN.replace("\n", "\r\n").encode(),
+        ("// Ours.\n" + PLAIN.replace(",\n", ", # Why.\n /* More. */") + " // End.").encode(),
+        PLAIN.replace("true}", "true,}").replace("true\n  }", "true,\n  },").encode(),
+        PLAIN.replace("500000000", "5e8").replace("15099494", "15099494.4").encode(),
+        PLAIN.replace("64", "6.4e1").replace("\n", "").encode(),
+    ],
+    ids=range(8),
+)
+def test_how_a_file_is_written_changes_nothing(tmp_path, data):
+    (tmp_path / "ds.json").write_bytes(data)
+    config = load(tmp_path / "ds.json")
+    want = zpp.Zero.plus_plus(mesh_of(), compute_dtype=jnp.bfloat16, min_shard_size=15099494)
+    assert (config.zero, config.microbatches, config.batch_size) == (want, 2, 64)
+    assert (config.optimizer, config.learning_rate, config.loss_scale(None)) == (None, None, None)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (PLAIN.replace('"stage": 3', '"stage": 3, "stage": 3'), f"duplicate key {ZERO}.stage:"),
+        (PLAIN.replace('"stage": 3,', '"stage" 3,'), "line 7, column 13"),
+        (PLAIN + PLAIN, "line 14, column 2. Extra data"),
+        (PLAIN + " /* open", "truncated"),
+        (PLAIN.replace("64", "1e999"), "number that is too large"),
+        (PLAIN.replace("64", "9" * 5000), "number that is too large"),
+        (PLAIN + " " * 10**6, "too large, above 1 MB"),
+        ('{"wandb": ' + "[" * 10**5, "nested too deep"),
+        ('{"wandb": ' * 40 + "1" + "}" * 40, "nested too deep"),
+        ("{a: n" + "," * 900_000, "line that is too long"),
+        ("// Nothing.", "is empty"),
+        ("[1]", "not an object"),
+        ("\0", "not UTF-8 text"),
+    ],
+    ids=range(13),
+)
+def test_a_broken_file(tmp_path, text, message):
+    (tmp_path / "ds.json").write_text(text, "utf-8")
+    with pytest.raises(ValueError, match=f"ds.json .*{re.escape(message)}"):
+        load(str(tmp_path / "ds.json"))
+
+
+def test_a_file_that_is_cut_anywhere_is_called_truncated(tmp_path):
+    for text in PLAIN, json.dumps(json.loads(PLAIN)):
+        for end in range(1, len(text)):
+            (tmp_path / "ds.json").write_text(text[:end], "utf-8")
+            with pytest.raises(ValueError, match=r"json .* truncated"):
+                load(tmp_path / "ds.json")
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ({}, dict(stage=0)),
+        (nested(z=True, allgather_size=5e8), dict(stage=1)),
+        (nested(z=False, communication_data_type=None), dict(stage=0)),
+        (nested(z__stage=2.0, bfloat16__enabled=True), dict(stage=2, compute_dtype=jnp.bfloat16)),
+        (nested(z__stage=3, fp16__enabled=True), dict(compute_dtype=jnp.float16)),
+        (nested(z__stage=3, communication_data_type="FP32"), dict(reduce_dtype=jnp.float32)),
+        (nested(z__stage=3, z__param_persistence_threshold=0), dict(min_shard_size=0)),
+        (nested(z__stage=3, z__mics_shard_size=4), dict(replica_axis="node")),
+        (nested(z__stage=3, z__mics_shard_size=8, z__zero_hpz_partition_size=1), {}),
+        (nested(z__stage=2, z__zero_quantized_weights=True), dict(stage=2, quantized_weights=True)),
+        (
+            nested(
+                z__stage=3,
+                z__stage3_gather_fp16_weights_on_model_save=True,
+                z__max_live_parameters=0,
+                z__offload_param={"device": "none", "pin_memory": True},
+                z__cpu_offload_param=False,
+                z__zenflow=None,
+                amp={"enabled": "auto", "opt_level": "O1"},
+                compression_training__weight_quantization__shared_parameters__enabled=False,
+                tensor_parallel__autotp_size=1,
+                activation_checkpointing__partition_activations=True,
+            ),
+            {},
+        ),
+    ],
+)
+def test_the_plan(content, options):
+    assert load(content).zero == zpp.Zero(mesh_of(), **(dict(min_shard_size=10**5) | options))
+
+
+def test_the_callers_options_win_and_other_axes_get_no_rows():
+    mesh, rules = own_mesh(pod=2, local=2, model=2), [zpp.Rule("w", dim=0)]
+    options = dict(node_axis="pod", quantized_gradients="paper", rules=rules)
+    content = nested(z__stage=3, z__zero_quantized_gradients=True, z__mics_shard_size=2)
+    config = zpp.load_deepspeed_config(content | {ROWS: 3}, mesh, **options)
+    assert config.zero == zpp.Zero(mesh, min_shard_size=10**5, replica_axis="pod", **options)
+    assert config.batch_size == 12
+
+
+@pytest.mark.parametrize(
+    ("content", "batch_size", "microbatches"),
+    [
+        ({TOTAL: 48}, 48, 1),
+        ({ROWS: 3}, 24, 1),
+        ({PARTS: 2}, None, 2),
+        ({TOTAL: 48, ROWS: 3}, 48, 2),
+        ({TOTAL: 48, PARTS: 2, ROWS: "auto"}, 48, 2),
+        ({ROWS: 3, PARTS: 2}, 48, 2),
+        ({TOTAL: 48, ROWS: 3, PARTS: 2}, 48, 2),
+    ],
+)
+def test_the_batch(content, batch_size, microbatches):
+    config = load(content)
+    assert (config.batch_size, config.microbatches) == (batch_size, microbatches)
+
+
+@pytest.mark.parametrize(
+    ("content", "scale"),
+    [
+        (nested(fp16__enabled=True), 2**16),
+        (nested(fp16__enabled=True, fp16__loss_scale=128), 128),
+        (nested(fp16__enabled=True, fp16__hysteresis=1), 2**15),
+        (nested(fp16={"enabled": True, "hysteresis": 0, "min_loss_scale": 4e4}), 4e4),
+        (nested(bf16__enabled=True, bf16__check_overflow=True), None),
+    ],
+)
+def test_an_overflow_is_skipped(content, scale):
+    config = zpp.load_deepspeed_config(content, mesh_of("1x1"), optimizer=optax.sgd(1))
+    tx = config.optimizer
+    update, state = tx.update(jnp.full(1, jnp.inf), tx.init(jnp.ones(1)))
+    assert (update[0], config.loss_scale(state)) == (0, scale)
+
+
+def test_missing_auto_values_come_in_one_error():
+    with pytest.raises(ValueError, match='"auto" needs a value for') as caught:
+        load(OPEN)
+    needed, optional = str(caught.value).split("keep their defaults")
+    assert all(name in needed for name in (*FILLED, PARTS))
+    assert all(name in optional for name in ("bf16.enabled", f"{ZERO}.reduce_bucket_size"))
+
+
+def test_auto_values_are_filled_in():
+    with pytest.warns(UserWarning, match="no value for bf16.enabled and fp16.enabled"):
+        config = load(OPEN, auto=FILLED)
+    assert (config.zero.compute_dtype, config.zero.min_shard_size) == (None, 10**5)
+    more = {"bfloat16.enabled": True, f"{ZERO}.stage3_param_persistence_threshold": 40960}
+    config = load(OPEN, auto=FILLED | more | {f"{ZERO}.stage": 1, "wandb.project": "unused"})
+    assert config.zero == zpp.Zero(mesh_of(), compute_dtype=jnp.bfloat16, min_shard_size=40960)
+    assert (config.microbatches, config.learning_rate(7)) == (4, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("content", "key", "feature"),
+    [
+        (nested(z__offload_param__device="cpu"), f"{ZERO}.offload_param", "parameter offload"),
+        (nested(z__cpu_offload_param=True), f"{ZERO}.cpu_offload_param", "parameter offload"),
+        (nested(z__offload_optimizer__device="nvme"), f"{ZERO}.offload_optimizer", "NVMe"),
+        (nested(z__zeropp_loco_param={}), f"{ZERO}.zeropp_loco_param", "LoCo"),
+        (nested(amp__enabled=True), "amp", "Apex"),
+        (nested(pipeline__stages=2), "pipeline", "pipeline parallelism"),
+        (nested(tensor_parallel__autotp_size=2), "tensor_parallel.autotp_size", "tensor"),
+        (nested(compression_training__a__b__enabled=True), "compression_training", "compression"),
+        (nested(bfloat16__bf16_optimizer_states=True), "bfloat16.bf16_optimizer_states", "16-bit"),
+        (nested(optimizer={"params": {"x": 1}, "type": "OneBitAdam"}), "optimizer", "OneBitAdam"),
+        (nested(scheduler__type="OneCycle"), "scheduler", "OneCycle"),
+        (nested(our_team=1), "our_team", "not a key"),
+    ],
+)
+def test_what_we_lack_is_refused_unless_it_is_ignored(content, key, feature):
+    with pytest.raises(ValueError, match=f'{feature}.*list "{key}" in ignore'):
+        load(content)
+    assert load(content, ignore=[key]) == load({})
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (nested(zero_optimisation__stage=3), f"Did you mean {ZERO}?"),
+        (nested(z__zero_quantised_weights=True), f"Did you mean {ZERO}.zero_quantized_weights?"),
+        (nested(z__offload_param__devcie="cpu"), f"Did you mean {ZERO}.offload_param.device?"),
+        (nested(stage=3), f"Did you mean {ZERO}.stage?"),
+        (nested(optimizer__type="adam", optimizer__params__beta=1), "optimizer.params.betas?"),
+        (nested(optimizer__type="adam", optimizer__params__momentum=1), "not a parameter of Adam"),
+        (nested(optimizer__params__lr=1), "optimizer.type is missing"),
+        ({f"{ZERO}.stage": 3}, "Nest one object"),
+        (nested(bf16={}, bfloat16={}), "bfloat16 is a duplicate of bf16"),
+        (nested(z__stage="3"), f"{ZERO}.stage='3' is not valid: use a whole number from 0 to 3"),
+        (nested(z__stage=True), "stage=True is not valid"),
+        (nested(z__stage=None), "stage=None is not valid"),
+        (nested(z__overlap_comm="yes"), "overlap_comm='yes' is not valid: use true or false"),
+        (nested(z__sub_group_size=[1]), "sub_group_size=[1] is not valid"),
+        (nested(fp16=True), "fp16=True is not valid: use an object"),
+        (nested(gradient_clipping=float("nan")), "gradient_clipping=nan is not valid"),
+        ({PARTS: 2.5, TOTAL: 0}, f"2147483647.\n  {TOTAL}=0 is not valid"),
+        ({TOTAL: 48, ROWS: 2, PARTS: 2}, f"{TOTAL}=48 must be {ROWS}=2 x {PARTS}=2 x 8 devices"),
+        ({TOTAL: 12}, f"{TOTAL}=12 must be"),
+        ({TOTAL: 8, ROWS: 2}, f"{TOTAL}=8 must be"),
+        ({TOTAL: 8, PARTS: 2}, f"{TOTAL}=8 must be"),
+        (nested(fp16__enabled=True, bf16__enabled=True), "both true"),
+        (nested(z__mics_shard_size=64), "mics_shard_size=64 does not suit a mesh of 2 x 4"),
+        (nested(z__cpu_offload=True, z__offload_optimizer__device="none"), "contradicts"),
+        (nested(scheduler__type="WarmupDecayLR"), "needs scheduler.params.total_num_steps"),
+        (nested(scheduler__type="WarmupLR"), "WarmupLR needs optimizer.params.lr"),
+        (dict.fromkeys(map(str, range(10**4)), 1), "There may be more"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_a_bad_config(content, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        load(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("absent.json", {}, "cannot read the DeepSpeed config absent.json"),
+        (3, {}, "path_or_dict=3"),
+        ({}, dict(auto={"lr": 1}), "Did you mean optimizer.params.lr?"),
+        ({PARTS: "auto"}, dict(auto={PARTS: "2"}), "(from auto) is not valid"),
+        ({}, dict(ignore="amp"), "ignore='amp' is not valid"),
+        ({}, dict(optimizer="adam"), "optimizer='adam' is not an Optax"),
+        (nested(z__mics_shard_size=8), dict(replica_axis="node"), "drop one of them"),
+    ],
+)
+def test_a_bad_argument(content, options, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        load(content, **options)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (nested(z__stage=3, z__zero_hpz_partition_size=16), "always a node, here of 4 devices"),
+        (nested(z__stage=2, z__zero_hpz_partition_size=4), "no effect at stage 2"),
+        (nested(z__zero_quantized_gradients=True), "no effect at stage 0"),
+        (nested(z__zero_quantized_nontrainable_weights=True), "quantize_frozen"),
+        (nested(z__offload_optimizer={"device": "cpu", "ratio": 0.3}), "all of the optimizer's"),
+    ],
+)
+def test_a_warning_says_what_is_done_otherwise(content, message):
+    with pytest.warns(UserWarning, match=message) as caught:
+        config = load(content)
+    assert config.zero.secondary_partition == ("always" in message)
+    assert [x.filename for x in caught] == [__file__]
