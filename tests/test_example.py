@@ -1,6 +1,7 @@
 """The GPT example, run as a user runs it, and how it reads text."""
 
 import itertools
+import json
 import os
 import re
 import subprocess
@@ -124,3 +125,19 @@ def test_other_encodings_are_refused(tmp_path, data):
     (tmp_path / "text").write_bytes(data)
     with pytest.raises(ValueError, match="not UTF-8"):
         corpus.read_text(tmp_path / "text")
+
+
+@pytest.mark.slow
+def test_a_deepspeed_config_gives_the_plan_the_batch_and_the_precision(tmp_path):
+    content = {
+        "zero_optimization": {"stage": 2, "cpu_offload": True},
+        "fp16": {"enabled": True, "initial_scale_power": 10},
+        "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": "auto"}},
+        "train_batch_size": "auto",
+        "gradient_accumulation_steps": 2,
+    }
+    (tmp_path / "ds.json").write_text(json.dumps(content))
+    words = "--width", "32", "--layers", "1", "--context", "8", "--steps", "40"
+    done = run(*words, "--deepspeed_config", tmp_path / "ds.json")
+    assert re.search(r"ZeRO stage 2 .*micro-batches +2,", done.stdout, re.S), done.stderr
+    assert float(re.search(r"Validation loss: ([\d.]+)", done.stdout)[1]) < 3.5

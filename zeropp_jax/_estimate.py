@@ -1,6 +1,7 @@
 """What plans hold and send for a model of which only the size is known.
 
-The model is taken to be one large leaf, which gets its route as any other does.
+The model is taken to be a transformer of the usual proportions. Its matrices, its vectors and its
+tied weights each count as one leaf, which gets its route as any other does.
 """
 
 import dataclasses
@@ -22,6 +23,7 @@ from zeropp_jax._roles import Role
 from zeropp_jax._routing import choose_route
 
 _PATH = "model"
+_WIDTH_PER_LAYER = 64
 _USED_ONCE = Usage(
     fetched=True,
     stack=(),
@@ -63,12 +65,14 @@ class Job:
 
     Attributes:
       parameters: How many the model has, in float32.
+      tied_parameters: Those of them that are used more than once in a pass.
       microbatches: In a step.
       moments: How many numbers the optimizer keeps for each parameter.
       offload: Whether those are in host memory.
     """
 
     parameters: int
+    tied_parameters: int = 0
     microbatches: int = 1
     moments: int = 2
     offload: bool = False
@@ -108,10 +112,32 @@ def candidates(microbatches: int) -> Iterator[tuple[str, dict[str, Any], int | N
 
 
 def estimate(plan: Plan, job: Job, bits: int | None = None) -> Estimate:
+    # A layer has four matrices of 12 width**2 elements in all, and vectors of 13 width.
+    rest = job.parameters - job.tied_parameters
+    width = (rest * _WIDTH_PER_LAYER / 12) ** (1 / 3)
+    vectors = round(rest * 13 / (12 * width + 13))
+    kinds = [
+        (rest - vectors, 3 * width**2, False),
+        (vectors, width, False),
+        (job.tied_parameters, job.tied_parameters, True),
+    ]
+    found = [
+        estimate_leaf(plan, job, bits, total, small=each < plan.min_shard_size, tied=tied)
+        for total, each, tied in kinds
+        if total
+    ]
+    return Estimate(*map(sum, zip(*map(dataclasses.astuple, found), strict=True)))
+
+
+def estimate_leaf(
+    plan: Plan, job: Job, bits: int | None, size: int, *, small: bool, tied: bool
+) -> Estimate:
     devices, copied = plan._grid.size, bits is not None
-    leaf = jax.ShapeDtypeStruct((-(-job.parameters // devices) * devices,), jnp.float32)
-    layout, how = plan._layout(_PATH, leaf), dict(copied=copied, accumulating=job.microbatches > 1)
-    route = choose_route(plan, _PATH, leaf, Role.TRAINED, layout, _USED_ONCE, **how)
+    leaf = jax.ShapeDtypeStruct((-(-size // devices) * devices,), jnp.float32)
+    plan = dataclasses.replace(plan, min_shard_size=leaf.size + 1 if small else 0)
+    layout, usage = plan._layout(_PATH, leaf), dataclasses.replace(_USED_ONCE, reused=tied)
+    how = dict(copied=copied, accumulating=job.microbatches > 1)
+    route = choose_route(plan, _PATH, leaf, Role.TRAINED, layout, usage, **how)
     if bits is None:  # A shard is gathered for both passes of each micro-batch.
         weights = _gathered(route) * (2 * job.microbatches if route.value == Level.SHARD else 1)
     else:

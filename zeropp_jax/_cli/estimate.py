@@ -21,6 +21,12 @@ _NOT_COUNTED = (
 def configure(parser: Parser) -> None:
     add = parser.add_argument
     add("--params", type=quantities.count, required=True, help="the model's, such as 70B or 124M")
+    add(
+        "--tied_params",
+        type=quantities.count,
+        default=0,
+        help="how many of those are used twice, as a tied embedding is (default: none)",
+    )
     add("--nodes", type=whole_number(1, 10**6), required=True, metavar="N")
     add("--devices_per_node", type=whole_number(1, 10**6), required=True, metavar="L")
     add("--microbatches", type=whole_number(1, 10**6), metavar="K", help="in a step (default: 1)")
@@ -35,6 +41,8 @@ def configure(parser: Parser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.ignore and args.config is None:
         raise ValueError("--ignore names a key of a config: add --config FILE")
+    if args.tied_params > args.params:
+        raise ValueError(f"--tied-params {args.tied_params} is more than --params {args.params}")
     os.environ["JAX_PLATFORMS"] = "cpu"  # A job may be using this host's accelerators.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
@@ -50,7 +58,7 @@ def _estimate(args: argparse.Namespace) -> dict[str, Any]:
     from zeropp_jax._estimate import Job, Sketch, candidates, estimate
 
     nodes, local_size = args.nodes, args.devices_per_node
-    job = Job(args.params, args.microbatches or 1, offload=args.offload)
+    job = Job(args.params, args.tied_params, args.microbatches or 1, offload=args.offload)
     plans: list[tuple[str, Sketch, int | None]] = []
     dtype: Any = "bfloat16"
     if args.config is not None:
