@@ -46,7 +46,7 @@ def compiled_bytes(zero: zpp.Zero, recipe: str, model: GPT, microbatches: int) -
 
 def size_of(model: GPT) -> int:
     row = jax.ShapeDtypeStruct((1, model.context), jnp.int32)
-    return optax.tree.size(jax.eval_shape(model.init, jax.random.key(0), row))
+    return sum(x.size for x in jax.tree.leaves(jax.eval_shape(model.init, jax.random.key(0), row)))
 
 
 def main() -> None:
