@@ -25,7 +25,10 @@ def run_page(name):
     return variables
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/differences.md"])
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", "docs/usage.md", "docs/differences.md", "docs/deepspeed.md", "docs/float16.md"],
+)
 def test_a_pages_model_trains(page):
     variables = run_page(page)
     loss_fn, params, batch = (variables[name] for name in ("loss_fn", "params", "batch"))
@@ -36,6 +39,10 @@ def test_the_micro_batch_page_gives_the_whole_batchs_mean():
     page = run_page("docs/microbatches.md")
     assert relative_error(page["loss"], page["loss_fn"](page["w"], page["batch"])) < 1e-3
     assert page["average"].shape == (256,)
+
+
+def test_the_memory_page_offloads():
+    assert run_page("docs/memory.md")["opt_state"][0].nu.sharding.memory_kind == "pinned_host"
 
 
 def test_the_nnx_model_trains():
@@ -74,7 +81,7 @@ def test_the_checkpoint_page_restores_under_another_plan(tmp_path, monkeypatch):
     assert restored.sharding.mesh == variables["other"].mesh
 
 
-@pytest.mark.parametrize("command", ["launch", "ssh", "hostfile", "export"])
+@pytest.mark.parametrize("command", ["launch", "ssh", "hostfile", "estimate", "export"])
 def test_the_command_reference_names_every_option(capsys, command):
     with pytest.raises(SystemExit):
         main([command, "--help"])
@@ -106,6 +113,7 @@ def test_the_reference_names_everything_public():
         zpp.Zero,
         zpp.WeightCopy,
         zpp.Report,
+        zpp.DeepSpeedConfig,
         zpp.LeafReport,
         zpp.Int8Weight,
         pallas_kernels.Quantized,
