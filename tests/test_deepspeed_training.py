@@ -162,6 +162,27 @@ def test_the_other_optimizers_follow_their_formulas(formula, params, implied):
         weights = jax.device_get(optax.apply_updates(weights, got))
 
 
+@pytest.mark.parametrize(
+    ("kind", "params", "paths"),
+    [
+        ("AdamW", {}, "0/count 0/mu 0/nu 2/count"),
+        ("Adam", {"adam_w_mode": False}, "1/count 1/mu 1/nu 2/count"),
+        ("Lamb", {}, "0/count 0/mu 0/nu 3/count 4/count"),
+        ("Lion", {}, "0/count 0/mu 2/count"),
+        ("Adagrad", {}, "1/sum_of_squares 2/count 3/count"),
+        ("SGD", {"momentum": 0.9}, "1/trace 2/count"),
+    ],
+)
+def test_the_state_keeps_the_names_that_checkpoints_have(kind, params, paths):
+    content = {"optimizer": {"type": kind, "params": params | {"lr": 1}}, "fp16": {"enabled": True}}
+    tx = zpp.load_deepspeed_config(content, mesh_of("1x1")).optimizer
+    leaves = jax.tree.leaves_with_path(jax.eval_shape(tx.init, jnp.ones(2)))
+    assert [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves] == [
+        *("loss_scale", "clean_steps", "overflows", "skipped_steps"),
+        *(f"inner_state/1/{path}" for path in paths.split()),
+    ]
+
+
 def first_update(content, **options):
     """Of a weight whose gradient has the norm 4."""
     tx = zpp.load_deepspeed_config(content, mesh_of("1x1"), **options).optimizer

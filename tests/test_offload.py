@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
+from flax.training.train_state import TrainState
 
 import hlo
 import offload
@@ -78,6 +80,32 @@ def test_state_that_waits_for_a_norm_is_swept_later_and_state_that_needs_its_own
     sharded = zero.shard_optimizer(own, offload=True)
     with pytest.raises(zpp.FallbackError, match="all of its shard of w during the update"):
         sharded.update(params, sharded.init(params))
+
+
+@pytest.mark.parametrize("mesh", [mesh_of(), own_mesh(True, node=2, local=4)], ids=str)
+def test_state_that_is_made_inside_another_init_starts_on_the_host(mesh):
+    zero = zpp.Zero(mesh)
+    tx = zero.shard_optimizer(optax.adam(0.1), offload=True)
+    made = zero.init(lambda: TrainState.create(apply_fn=None, params=jnp.ones((64, 64)), tx=tx))
+    assert made.params.sharding.memory_kind == "device"
+    assert_on_host(made.opt_state)
+    assert_on_host(zero.shard_optimizer(tx).init(made.params))
+
+
+@pytest.mark.usefixtures("small_pieces")
+def test_a_checkpoint_opens_with_and_without_offload_and_state_on_a_device_is_named(tmp_path):
+    zero, params = zpp.Zero(mesh_of()), normal({"w": (64, 64)})
+    plain, offloaded = (zero.shard_optimizer(optax.adam(0.1), offload=x) for x in (False, True))
+    with pytest.warns(zpp.FallbackWarning, match="0/mu/w, 0/nu/w .* is not in host memory"):
+        state = saved = offloaded.update(params, plain.init(params))[1]
+    for tx, kind in (plain, "device"), (offloaded, "pinned_host"):
+        target = zero.abstract(jax.eval_shape(tx.init, params))
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(tmp_path / kind, state)
+            checkpointer.wait_until_finished()
+            state = checkpointer.restore(tmp_path / kind, target)
+        assert_close(state, saved, 0)
+        assert state[0].mu["w"].sharding.memory_kind == kind
 
 
 def test_training_with_hpz_a_frozen_leaf_and_donation():

@@ -12,7 +12,7 @@ from zeropp_jax._explicit import automatic, either_way, run_compiled, untyped
 from zeropp_jax._graph import Graph, mark_traced_arrays, name_of
 from zeropp_jax._offload import is_offloaded
 from zeropp_jax._plan import Plan
-from zeropp_jax._tree import PyTree, entries, named_arrays, split_arrays, with_arrays
+from zeropp_jax._tree import PyTree, entries, is_on_host, named_arrays, split_arrays, with_arrays
 
 
 def create(
@@ -62,7 +62,7 @@ def create(
         [plan._layout(name_of(path), x).spec for x in leaves]
         for path, leaves in zip(traced["paths"], changed, strict=True)
     ]
-    on_host = [offload and is_offloaded(x) for x in shapes]
+    on_host = [is_on_host(x) or (offload and is_offloaded(x)) for x in shapes]
     made = run_compiled(grid, pure, specs, arrays, auto=auto, on_host=on_host)
     out, *state = (rebuild(x) for rebuild, x in zip(traced["rebuilds"], made, strict=True))
     given.update(dict(zip(traced["paths"], state, strict=True)))

@@ -12,7 +12,7 @@ class FallbackWarning(UserWarning):
     """A result is exact, but costs more than the plan promises.
 
     A large parameter meets an operation that is left to XLA, and so is not compressed, or offloaded
-    state cannot be updated in pieces.
+    state is on a device as a whole.
     """
 
 

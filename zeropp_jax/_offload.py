@@ -58,7 +58,16 @@ def update(
         return {i: to for i, to in found if to is not None and sizes.get(i, 0) >= _SMALLEST_SWEPT}
 
     stream = Stream(flat, avals, renews)
-    _announce(plan, [leaves[i - first][0] for i in stream.whole if sizes[i] > limit])
+    _announce(
+        plan,
+        [leaves[i - first][0] for i in stream.whole if sizes[i] > limit],
+        "the optimizer does not work on that state element by element",
+    )
+    _announce(
+        plan,
+        [leaves[i - first][0] for i in sizes if sizes[i] > limit and not is_on_host(arrays[i])],
+        "that state is not in host memory, where tx.init and a restore to zero.abstract put it",
+    )
 
     def sweep(sweep: Sweep, positions: list[int], operands: list[Any]) -> Any:
         # Each is a loop of two turns or more, or XLA would fetch for all of them at once.
@@ -80,12 +89,12 @@ def _stored(plan: Plan, state: PyTree) -> PyTree:
     )
 
 
-def _announce(plan: Plan, paths: Sequence[str]) -> None:
+def _announce(plan: Plan, paths: Sequence[str], reason: str) -> None:
     if paths:
         message = (
             f"With offload=True, a device has to hold all of its shard of {', '.join(paths[:4])}"
-            f"{' and more' * (len(paths) > 4)} during the update, since the optimizer does not "
-            "work on that state element by element. That is exact, but saves less memory"
+            f"{' and more' * (len(paths) > 4)} during the update, since {reason}. That is exact, "
+            "but saves less memory"
         )
         if plan.strict:
             raise FallbackError(f"{message}: accept it with strict=False.")
