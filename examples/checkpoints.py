@@ -56,7 +56,15 @@ class Checkpoints:
         targets = ocp.args.Composite(
             params=ocp.args.StandardRestore(params), opt_state=ocp.args.StandardRestore(opt_state)
         )
-        restored = self._manager.restore(self.step, args=targets)
+        try:
+            restored = self._manager.restore(self.step, args=targets)
+        except ValueError as error:
+            if "structures do not match" not in str(error):
+                raise
+            raise ValueError(
+                "The checkpoint has the state of another kind of optimizer: resume with the same "
+                "optimizer and loss scaling, or name another --checkpoints folder."
+            ) from error
         return restored.params, restored.opt_state
 
     def save(self, step: int, params: optax.Params, opt_state: optax.OptState) -> None:
