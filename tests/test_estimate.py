@@ -47,8 +47,9 @@ def row_of(result, recipe, stage=3, hpz=True):
         ((2, 2, 2), 1, False, False, slice(1, None, 3)),
         ((1, 2, 4), 2, False, True, slice(8, None, 5)),
         ((1, 2, 4), 2, True, False, slice(9, None, 4)),
+        ((1, 3, 2), 2, False, False, slice(11, None, 3)),
     ],
-    ids=["plain", "replicas", "tied", "small"],
+    ids=["plain", "replicas", "tied", "small", "undivided"],
 )
 def test_a_leafs_bytes_are_those_of_report(shape, microbatches, small, tied, chosen):
     def loss(w, x):
@@ -60,7 +61,7 @@ def test_a_leafs_bytes_are_those_of_report(shape, microbatches, small, tied, cho
         "w": jax.ShapeDtypeStruct((512, 512), jnp.float32),
         "gain": jax.ShapeDtypeStruct((), jnp.float32),  # So that the backward pass needs `w`.
     }
-    x, job = jnp.ones((16, 512)), _estimate.Job(512**2, microbatches=microbatches)
+    x, job = jnp.ones((48, 512)), _estimate.Job(512**2, 512, microbatches=microbatches)
     for _, options, bits in list(_estimate.candidates(microbatches))[chosen]:
         options |= dict(compute_dtype=jnp.bfloat16, min_shard_size=2**20 if small else 2)
         zero = zpp.Zero(mesh, replica_axis="replica", **options)
@@ -69,7 +70,7 @@ def test_a_leafs_bytes_are_those_of_report(shape, microbatches, small, tied, cho
             loss, params, x, microbatches=microbatches, weight_copy=copy, refresh=bits
         )
         plan = _estimate.Sketch.of(*shape, **options)
-        got = _estimate.estimate_leaf(plan, job, bits, 512**2, small=small, tied=tied)
+        got = _estimate.estimate_leaf(plan, job, bits, (512, 512), tied=tied)
         assert got.state_bytes == 3 * got.gradient_bytes == 3 * (want.trained_bytes - 4)
         for name in ("weight_copy_bytes", "gradient_buffer_bytes", "cross_node_bytes"):
             assert getattr(got, name) == pytest.approx(getattr(want, name), abs=100), options
@@ -77,14 +78,15 @@ def test_a_leafs_bytes_are_those_of_report(shape, microbatches, small, tied, cho
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("recipe", "hpz", "microbatches", "more"),
-    [("int2-differences", True, 1, []), ("unquantized", False, 2, ["--tied-params", 256 * 128])],
+    ("shape", "recipe", "hpz", "microbatches", "tied"),
+    [("2x4", "int2-differences", True, 1, 0), ("3x2", "unquantized", False, 2, 256 * 128)],
 )
-def test_the_examples_compiled_step(run, recipe, hpz, microbatches, more):
-    model = GPT(context=32)
-    words = "--nodes", 2, "--devices-per-node", 4, "--microbatches", microbatches, "--json", *more
-    row = row_of(run("--params", benchmark.size_of(model), *words), recipe, hpz=hpz)
-    want = benchmark.compiled_bytes(benchmark.plan_of(row, mesh_of()), recipe, model, microbatches)
+def test_the_examples_compiled_step(run, shape, recipe, hpz, microbatches, tied):
+    model, mesh = GPT(context=32), mesh_of(shape)
+    words = "--nodes", shape[0], "--devices-per-node", shape[2], "--microbatches", microbatches
+    result = run("--params", benchmark.size_of(model), "--tied-params", tied, *words, "--json")
+    row = row_of(result, recipe, hpz=hpz)
+    want = benchmark.compiled_bytes(benchmark.plan_of(row, mesh), recipe, model, microbatches)
     assert (row["state_bytes"], row["cross_node_bytes"]) == pytest.approx(want, rel=0.05)
 
 
@@ -100,6 +102,17 @@ def test_a_large_model_by_hand(run):
     offloaded = row_of(run(*CLUSTER, "--offload", "--json"), "default")
     assert default["memory_bytes"] - offloaded["memory_bytes"] == offloaded["host_bytes"]
     assert (offloaded["host_bytes"], offloaded["fits"]) == (close(8 * 70e9 / 64), None)
+
+
+def test_nodes_that_do_not_divide_the_width_hold_copies(run):
+    words = *CLUSTER, "--nodes", 6, "--json"
+    guessed, given = run(*words), run(*words, "--width", 6144)
+    assert re.search("6 x 8 devices do not divide a width of 8192.*--width", guessed[2])
+    # Of a layer's matrices, six divide only the one that is three widths wide.
+    want = 12 * 70e9 * (3 / 12 / 48 + 9 / 12 / 8)
+    assert row_of(guessed, "default")["state_bytes"] == pytest.approx(want, rel=0.001)
+    assert row_of(given, "default")["state_bytes"] == pytest.approx(12 * 70e9 / 48)
+    assert given[2] == ""
 
 
 def test_the_table_needs_no_device():
@@ -160,6 +173,7 @@ def test_units(parse, texts, value):
         *(("--bandwidth", x) for x in ("100", "100G", "0Gbit", "fast")),
         *(("--device-memory", x) for x in ("80", "80Gbit", "0GB")),
         ("--nodes", "0"),
+        ("--width", "0"),
         ("--microbatches", "1.5"),
         ("--tied-params", "71B"),
         ("--ignore", "amp"),

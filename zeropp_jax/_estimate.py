@@ -1,7 +1,7 @@
 """What plans hold and send for a model of which only the size is known.
 
-The model is taken to be a transformer of the usual proportions. Its matrices, its vectors and its
-tied weights each count as one leaf, which gets its route as any other does.
+The model is taken to be a GPT. The leaves of one layer and the tied weights get their layouts and
+routes as any others do, and the layer counts as often as the size asks for.
 """
 
 import dataclasses
@@ -24,6 +24,7 @@ from zeropp_jax._routing import choose_route
 
 _PATH = "model"
 _WIDTH_PER_LAYER = 64
+_MATRICES = (1, 3), (1, 1), (1, 4), (4, 1)  # Of a layer, in widths. Its vectors make 13 widths.
 _USED_ONCE = Usage(
     fetched=True,
     stack=(),
@@ -65,13 +66,15 @@ class Job:
 
     Attributes:
       parameters: How many the model has, in float32.
-      tied_parameters: Those of them that are used more than once in a pass.
+      width: Its hidden size.
+      tied_parameters: Parameters that are used more than once in a pass.
       microbatches: In a step.
       moments: How many numbers the optimizer keeps for each parameter.
       offload: Whether those are in host memory.
     """
 
     parameters: int
+    width: int
     tied_parameters: int = 0
     microbatches: int = 1
     moments: int = 2
@@ -111,30 +114,36 @@ def candidates(microbatches: int) -> Iterator[tuple[str, dict[str, Any], int | N
                 yield recipe, stage | options, bits
 
 
+def usual_width(parameters: int) -> int:
+    """A power of two, so that no other number of devices is counted on to divide it."""
+    return 2 ** round(math.log2(parameters * _WIDTH_PER_LAYER / 12) / 3)
+
+
+def undivided(plan: Plan, job: Job) -> bool:
+    """Whether devices hold copies of a matrix, because their number does not divide its shape."""
+    grid, square = plan._grid, jax.ShapeDtypeStruct((job.width, job.width), jnp.float32)
+    return plan.stage > 0 and math.prod(plan._layout(_PATH, square).copies) > grid.replicas
+
+
 def estimate(plan: Plan, job: Job, bits: int | None = None) -> Estimate:
-    # A layer has four matrices of 12 width**2 elements in all, and vectors of 13 width.
-    rest = job.parameters - job.tied_parameters
-    width = (rest * _WIDTH_PER_LAYER / 12) ** (1 / 3)
-    vectors = round(rest * 13 / (12 * width + 13))
-    kinds = [
-        (rest - vectors, 3 * width**2, False),
-        (vectors, width, False),
-        (job.tied_parameters, job.tied_parameters, True),
+    width, rows = job.width, max(job.tied_parameters // job.width, 1)
+    layers = (job.parameters - job.tied_parameters) / (12 * width**2 + 13 * width)
+    leaves = [
+        *((layers, (a * width, b * width), False) for a, b in _MATRICES),
+        (13 * layers, (width,), False),
+        (job.tied_parameters / (rows * width), (rows, width), True),
     ]
-    found = [
-        estimate_leaf(plan, job, bits, total, small=each < plan.min_shard_size, tied=tied)
-        for total, each, tied in kinds
-        if total
-    ]
-    return Estimate(*map(sum, zip(*map(dataclasses.astuple, found), strict=True)))
+    found = (
+        [count * x for x in dataclasses.astuple(estimate_leaf(plan, job, bits, shape, tied=tied))]
+        for count, shape, tied in leaves
+    )
+    return Estimate(*(math.ceil(sum(column)) for column in zip(*found, strict=True)))
 
 
 def estimate_leaf(
-    plan: Plan, job: Job, bits: int | None, size: int, *, small: bool, tied: bool
+    plan: Plan, job: Job, bits: int | None, shape: tuple[int, ...], *, tied: bool
 ) -> Estimate:
-    devices, copied = plan._grid.size, bits is not None
-    leaf = jax.ShapeDtypeStruct((-(-size // devices) * devices,), jnp.float32)
-    plan = dataclasses.replace(plan, min_shard_size=leaf.size + 1 if small else 0)
+    leaf, copied = jax.ShapeDtypeStruct(shape, jnp.float32), bits is not None
     layout, usage = plan._layout(_PATH, leaf), dataclasses.replace(_USED_ONCE, reused=tied)
     how = dict(copied=copied, accumulating=job.microbatches > 1)
     route = choose_route(plan, _PATH, leaf, Role.TRAINED, layout, usage, **how)

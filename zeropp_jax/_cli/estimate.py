@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import os
 import sys
@@ -23,10 +24,11 @@ def configure(parser: Parser) -> None:
     add("--params", type=quantities.count, required=True, help="the model's, such as 70B or 124M")
     add(
         "--tied_params",
-        type=quantities.count,
+        type=functools.partial(quantities.count, least=0),
         default=0,
         help="how many of those are used twice, as a tied embedding is (default: none)",
     )
+    add("--width", type=whole_number(1, 10**6), help="its hidden size (default: a power of two)")
     add("--nodes", type=whole_number(1, 10**6), required=True, metavar="N")
     add("--devices_per_node", type=whole_number(1, 10**6), required=True, metavar="L")
     add("--microbatches", type=whole_number(1, 10**6), metavar="K", help="in a step (default: 1)")
@@ -55,10 +57,11 @@ def run(args: argparse.Namespace) -> int:
 
 def _estimate(args: argparse.Namespace) -> dict[str, Any]:
     from zeropp_jax._deepspeed.sketch import read_sketch
-    from zeropp_jax._estimate import Job, Sketch, candidates, estimate
+    from zeropp_jax._estimate import Job, Sketch, candidates, estimate, undivided, usual_width
 
     nodes, local_size = args.nodes, args.devices_per_node
-    job = Job(args.params, args.tied_params, args.microbatches or 1, offload=args.offload)
+    width = args.width or usual_width(args.params)
+    job = Job(args.params, width, args.tied_params, args.microbatches or 1, offload=args.offload)
     plans: list[tuple[str, Sketch, int | None]] = []
     dtype: Any = "bfloat16"
     if args.config is not None:
@@ -67,6 +70,13 @@ def _estimate(args: argparse.Namespace) -> dict[str, Any]:
     for recipe, options, bits in candidates(job.microbatches):
         plan = Sketch.of(1, nodes, local_size, compute_dtype=dtype, **options)
         plans.append((recipe, plan, bits))
+    if any(undivided(plan, job) for _, plan, _ in plans):
+        warnings.warn(
+            f"{nodes} x {local_size} devices do not divide a width of {width}, so several hold "
+            "each shard, and the figures depend on your model's shapes. "
+            + ("Zero.report has its own." if args.width else "Name its --width."),
+            stacklevel=1,
+        )
 
     def row(recipe: str, plan: Sketch, bits: int | None) -> dict[str, Any]:
         found, room = estimate(plan, job, bits), args.device_memory
@@ -98,9 +108,10 @@ def _paragraphs(result: dict[str, Any]) -> Iterator[str]:
 
     plans, parts, room = result["plans"], result["microbatches"], result["device_memory_bytes"]
     yield (
-        f"{result['parameters']:,} parameters on {result['nodes']} x {result['devices_per_node']} "
-        f"devices (nodes x local), in {result['compute_dtype']}, with {parts} "
-        f"micro-batch{'es' * (parts > 1)} a step\nOptimizer moments: {result['moments']}, "
+        f"A GPT of {result['parameters']:,} parameters and width {result['width']}, on "
+        f"{result['nodes']} x {result['devices_per_node']} devices (nodes x local)\n"
+        f"In {result['compute_dtype']}, with {parts} "
+        f"micro-batch{'es' * (parts > 1)} a step. Optimizer moments: {result['moments']}, "
         f"in {'host' if result['offload'] else 'device'} memory"
     )
     columns = {

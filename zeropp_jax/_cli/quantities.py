@@ -10,11 +10,11 @@ _BYTES = r"([kKmMgGtT]?)(i?)"
 _MOST = 10**18
 
 
-def count(text: str) -> int:
+def count(text: str, least: int = 1) -> int:
     """`70B` is 70 billion."""
     if match := re.fullmatch(rf"{_NUMBER}([kmbgt]?)", text.strip(), re.IGNORECASE):
         value = _number(match[1]) * 1000 ** _PREFIXES[match[2].lower().replace("b", "g")]
-        if 1 <= value <= _MOST and value == int(value):
+        if least <= value <= _MOST and value == int(value):
             return int(value)
     raise argparse.ArgumentTypeError(f"{text!r} is not a count such as 70B, 1.5B, 124M or 7e9")
 
