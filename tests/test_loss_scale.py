@@ -55,6 +55,16 @@ def test_a_scale_saves_small_gradients_and_does_not_show(mesh, microbatches):
     assert not np.any(step(params, batch, loss_scale=1.0)[1]["layers"][0])  # All underflow.
 
 
+@pytest.mark.parametrize("microbatches", [1, 4])
+def test_microbatches_do_not_move_the_scale_that_overflows(microbatches):
+    zero = zpp.Zero(mesh_of("1x1"), compute_dtype=jnp.float16)
+    loss = lambda w, x: (x @ w).astype(jnp.float32).mean()  # noqa: E731
+    step, x = jitted(zero, loss, microbatches=microbatches), np.eye(8, dtype=np.float16)
+    # Each row's cotangent is an eighth of the scale, and float16 ends just below 2**16.
+    assert step(jnp.ones(8), x, loss_scale=2.0**18)[1].tolist() == [1 / 8] * 8
+    assert not np.isfinite(step(jnp.ones(8), x, loss_scale=2.0**19)[1]).any()
+
+
 def train(zero, tx, microbatches, scaled):
     @jax.jit
     def step(params, state, x):
@@ -87,6 +97,7 @@ def test_an_overflow_on_one_device_skips_the_step_on_all(microbatches, outside, 
     params, state, _ = step(start, state, batch)
     assert state.skipped_steps == 0
 
+    x = x.copy()  # On the CPU, `batch` may share its memory.
     x[-1, 0] = 1e5  # The last device's, and beyond float16.
     same, after, _ = step(params, state, zero.shard_batch(x))
     jax.tree.map(

@@ -30,6 +30,8 @@ def differentiate(
     backward pass and its traffic are multiplied by `scale`, which the results do not show.
     """
     if call.split:
+        # A row's part in the backward pass is then as large as it is in a whole batch.
+        scale = None if scale is None else scale / call.microbatches.count
         value, out, state, gradients = _Loop(call, loss_of, scale).run()
     else:
 
