@@ -104,8 +104,12 @@ def test_how_a_file_is_written_changes_nothing(tmp_path, data):
         ("// Nothing.", "is empty"),
         ("[1]", "not an object"),
         ("\0", "not UTF-8 text"),
+        (PLAIN.replace("true}", "True}"), "has True in line 4, which is no JSON value"),
+        ('// a: b}\n{"a": "c: d}", "e": [0.9, .999],\n"f": 1}', "has .999 in line 2"),
+        ('{"lr": auto}', "has auto in line 1"),
+        ('{"a": "' + '\\"' * 400_000, "truncated"),
     ],
-    ids=range(13),
+    ids=range(17),
 )
 def test_a_broken_file(tmp_path, text, message):
     (tmp_path / "ds.json").write_text(text, "utf-8")
@@ -198,6 +202,19 @@ def test_an_overflow_is_skipped(content, scale):
     assert (update[0], config.loss_scale(state)) == (0, scale)
 
 
+def test_float16_as_an_option_is_scaled_too():
+    config = load(nested(bf16__enabled=True), optimizer=optax.sgd(1), compute_dtype="float16")
+    assert config.loss_scale(config.optimizer.init(jnp.ones(1))) == 2**16
+
+
+def test_frozen_leaves_get_no_state_and_no_decay():
+    adamw = {"type": "AdamW", "params": {"lr": 0.5, "weight_decay": 0.5}}
+    tx = load(nested(optimizer=adamw, z__cpu_offload=True), trainable=[False, True]).optimizer
+    params = [jnp.ones(1), jnp.ones(1)]
+    updates, state = tx.update(optax.tree.zeros_like(params), tx.init(params), params)
+    assert (updates, optax.tree.get(state, "mu")[0]) == ([0, -0.25], None)
+
+
 def test_missing_auto_values_come_in_one_error():
     with pytest.raises(ValueError, match='"auto" needs a value for') as caught:
         load(OPEN)
@@ -245,6 +262,7 @@ def test_what_we_lack_is_refused_unless_it_is_ignored(content, key, feature):
         (nested(zero_optimisation__stage=3), f"Did you mean {ZERO}?"),
         (nested(z__zero_quantised_weights=True), f"Did you mean {ZERO}.zero_quantized_weights?"),
         (nested(z__offload_param__devcie="cpu"), f"Did you mean {ZERO}.offload_param.device?"),
+        (nested(amp__enable=True), "Did you mean amp.enabled?"),
         (nested(stage=3), f"Did you mean {ZERO}.stage?"),
         (nested(optimizer__type="adam", optimizer__params__beta=1), "optimizer.params.betas?"),
         (nested(optimizer__type="adam", optimizer__params__momentum=1), "not a parameter of Adam"),
@@ -284,6 +302,8 @@ def test_a_bad_config(content, message):
         (3, {}, "path_or_dict=3"),
         ({}, dict(auto={"lr": 1}), "Did you mean optimizer.params.lr?"),
         ({PARTS: "auto"}, dict(auto={PARTS: "2"}), "(from auto) is not valid"),
+        ({}, dict(rulez=[]), "rulez= is no argument"),
+        (nested(scheduler__type="WarmupLR"), dict(optimizer=optax.sgd(1)), "of a finished"),
         ({}, dict(ignore="amp"), "ignore='amp' is not valid"),
         ({}, dict(optimizer="adam"), "optimizer='adam' is not an Optax"),
         (nested(z__mics_shard_size=8), dict(replica_axis="node"), "drop one of them"),

@@ -55,6 +55,7 @@ def load_deepspeed_config(
     auto: Mapping[str, Any] | None = None,
     optimizer: optax.GradientTransformation | Callable[[optax.Schedule], Any] | None = None,
     ignore: Iterable[str] = (),
+    trainable: Any = None,
     **options: Any,
 ) -> DeepSpeedConfig:
     """Reads a `ds_config.json`. Every key is used, known to be harmless, or refused by name.
@@ -66,6 +67,7 @@ def load_deepspeed_config(
       optimizer: An Optax transformation, for a config that has none; or a function that makes one
         from the config's schedule, such as `optax.adamw`.
       ignore: Dotted keys, or whole sections, to pass over.
+      trainable: A mask, as for `Zero.shard_optimizer`. Frozen leaves get no state and no decay.
       **options: Arguments of `Zero`, such as `rules`. They win over the config.
 
     Example:
@@ -78,7 +80,7 @@ def load_deepspeed_config(
       (3, 4)
     """
     settings = Settings(path_or_dict, auto, ignore)
-    if not settings["optimizer.type"]:
+    if not settings["optimizer.type"] and (optimizer is None or callable(optimizer)):
         if schedules.needs_rate(settings):
             settings.ask_for(schedules.RATE, settings["scheduler.type"])
         elif callable(optimizer) and not settings["scheduler.type"]:
@@ -88,17 +90,27 @@ def load_deepspeed_config(
     batch_size, microbatches = plans.batch(settings, zero._grid.size)
     tx, rate = _optimizer(settings, optimizer)
     offload = plans.offloads(settings)
+    scales = settings["fp16.enabled"] or np.dtype(zero.compute_dtype) == np.float16
+    if tx is not None:
+        tx = optimizers.guarded(settings, tx, scales=scales)
+        tx = zero.shard_optimizer(tx, trainable=trainable, offload=offload)
     return DeepSpeedConfig(
         zero=zero,
-        optimizer=tx and zero.shard_optimizer(optimizers.guarded(settings, tx), offload=offload),
+        optimizer=tx,
         learning_rate=rate,
         microbatches=microbatches,
         batch_size=batch_size,
-        _scales=settings["fp16.enabled"],
+        _scales=scales,
     )
 
 
 def _plan(settings: Settings, mesh: Mesh, options: dict[str, Any]) -> Zero:
+    known = [field.name for field in dataclasses.fields(Zero) if field.init]
+    if unknown := [name for name in options if name not in known]:
+        raise ValueError(
+            f"{unknown[0]}= is no argument of load_deepspeed_config, nor one of Zero's, which are "
+            f"{', '.join(known)}."
+        )
     grid = Zero(mesh, **{name: options[name] for name in _AXES if name in options})._grid
     shape = plans.mics_shape(settings, grid.nodes, grid.local_size)
     made = plans.plan_options(settings, shape[2])
@@ -138,18 +150,19 @@ def _with_replicas(grid: Grid, shape: tuple[int, int, int]) -> tuple[Mesh, dict[
 
 def _optimizer(settings: Settings, own: Any) -> tuple[Any, optax.Schedule | None]:
     """The caller's optimizer or else the config's, and its schedule if that is the config's."""
-    rate, kind = schedules.learning_rate(settings), settings["optimizer.type"]
+    kind, scheduled = settings["optimizer.type"], bool(settings["scheduler.type"])
+    finished = not (own is None or callable(own))
+    rate = None if finished else schedules.learning_rate(settings)
     if own is None:
         return kind and optimizers.optimizer(settings, rate), rate
-    scheduled = bool(settings["scheduler.type"])
-    tx = own(rate) if callable(own) else own
+    tx = own if finished else own(rate)
     check_transformation("optimizer", tx)
-    if tx is own and scheduled and not kind:
+    if finished and scheduled and not kind:
         settings.fail(
             "scheduler cannot set the rate of a finished transformation: pass a function of the "
             'schedule, such as optimizer=optax.adamw, or list "scheduler" in ignore.'
         )
     if kind:
-        also = " and its scheduler" * (tx is own and scheduled)
+        also = " and its scheduler" * (finished and scheduled)
         warn(f"optimizer= takes the place of the config's {kind}{also}.")
-    return tx, None if tx is own else rate
+    return tx, rate

@@ -29,11 +29,11 @@ def optimizer(settings: Settings, rate: optax.Schedule) -> Transformation:
     return optax.chain(*links, optax.scale_by_learning_rate(rate))
 
 
-def guarded(settings: Settings, tx: Transformation) -> Transformation:
+def guarded(settings: Settings, tx: Transformation, *, scales: bool) -> Transformation:
     """`tx` behind the config's clipping, and both inside its loss scaling."""
     norm = settings["gradient_clipping"]
     tx = optax.chain(optax.clip_by_global_norm(norm) if norm else optax.identity(), tx)
-    if not settings["fp16.enabled"]:
+    if not scales:
         skips = settings["bf16.enabled"] and settings["bf16.check_grad_overflow"]
         return dynamic_loss_scale(tx, initial_scale=1, factor=1) if skips else tx
     if fixed := settings["fp16.loss_scale"]:

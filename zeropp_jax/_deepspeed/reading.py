@@ -17,6 +17,15 @@ _WHAT = "the DeepSpeed config"
 _MOST_BYTES, _MOST_LEVELS = 10**6, 32
 _MOST_SCANNED = 10**8  # Hjson may go back over a line at each of its punctuation marks.
 _TOO_DEEP = f"is nested too deep, by more than {_MOST_LEVELS} levels: is it the right file?"
+# A string or a comment, to pass over; or a value without quotes, and the rest of its line.
+_UNQUOTED = re.compile(
+    r"""
+    "(?:[^"\\\n]|\\.)*+"? | (?:\#|//).* | /\*(?s:.*?)(?:\*/|\Z)
+    | [:,[]\s*+ (?!(?:true|false|null|-?(?:0|[1-9]\d*+)(?:\.\d++)?(?:[eE][+-]?\d++)?)[\s,}\]\#/])
+      (?P<word>[^\s"'{}[\],:\#/]++) (?!\s*+:) (?P<rest>.*)
+    """,
+    re.VERBOSE,
+)
 
 
 class _Repeated(tuple[()]):
@@ -47,6 +56,7 @@ def _parse(text: str, name: str) -> Mapping[str, Any]:
         # Hjson looks for the line before a ''' string, and so needs one.
         content = hjson.loads(f"\n{text}", object_pairs_hook=_object)
     except hjson.HjsonDecodeError as error:
+        _check_unquoted(error.doc[: error.pos], name)
         if not error.doc[error.pos :].strip():
             raise ValueError(f"{name} ends too early: it is truncated, or lacks a }}.") from None
         last = "\n" not in error.doc[error.pos :].strip()
@@ -63,6 +73,17 @@ def _parse(text: str, name: str) -> Mapping[str, Any]:
     if not (isinstance(content, dict) and content):
         raise ValueError(f'{name} is empty, or is not an object such as {{"train_batch_size": 8}}.')
     return content
+
+
+def _check_unquoted(text: str, name: str) -> None:
+    """Hjson takes a word such as `True` for text, to the end of its line, brackets and all."""
+    for found in _UNQUOTED.finditer(text):
+        if found["word"] and re.search(r"[]}]", found["rest"]):
+            line = text.count("\n", 0, found.start("word"))
+            raise ValueError(
+                f"{name} has {found['word']:.40} in line {line}, which is no JSON value: use true, "
+                "false, null, a number such as 0.001, or text in quotes."
+            ) from None
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

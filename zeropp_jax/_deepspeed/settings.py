@@ -86,7 +86,7 @@ class Settings:
                 self._spelt[name] = spelt
                 read = self._read_value if name in self._keys else self._read_object
                 read(name, spelt, value)
-            elif canonical(f"{prefix}*") not in self._keys:
+            elif canonical(f"{prefix}*") not in self._keys or _is_near(name, self._keys):
                 kind = self.given.get(prefix.replace(".params.", ".type"))
                 what = f"a parameter of {kind}" if kind else "a key of DeepSpeed's"
                 hint = _hint(name, self._keys) if plain else "Nest one object in another."
@@ -173,6 +173,12 @@ def _children(section: str, names: Iterable[str]) -> set[str]:
     """The words that can come after `section`, which is empty at the top."""
     prefix = f"{section}." if section else ""
     return {x.removeprefix(prefix).partition(".")[0] for x in names if x.startswith(prefix)} - {"*"}
+
+
+def _is_near(name: str, known: Iterable[str]) -> bool:
+    """Whether a key that would go unchecked is more likely a misspelt switch."""
+    section, _, word = name.rpartition(".")
+    return bool(difflib.get_close_matches(word.lower(), _children(section, known), 1, 0.8))
 
 
 def _hint(name: str, known: Mapping[str, Key]) -> str:
