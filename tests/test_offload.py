@@ -99,13 +99,31 @@ def test_a_checkpoint_opens_with_and_without_offload_and_state_on_a_device_is_na
     with pytest.warns(zpp.FallbackWarning, match="0/mu/w, 0/nu/w .* is not in host memory"):
         state = saved = offloaded.update(params, plain.init(params))[1]
     for tx, kind in (plain, "device"), (offloaded, "pinned_host"):
-        target = zero.abstract(jax.eval_shape(tx.init, params))
+        target = zero.abstract(tx.init(params))
         with ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(tmp_path / kind, state)
             checkpointer.wait_until_finished()
             state = checkpointer.restore(tmp_path / kind, target)
         assert_close(state, saved, 0)
         assert state[0].mu["w"].sharding.memory_kind == kind
+
+
+@pytest.mark.usefixtures("small_pieces")
+def test_a_mixed_mesh_needs_out_shardings_and_state_on_a_device_is_scaled_all_the_same():
+    zero = zpp.Zero(own_mesh(["node"], node=2, local=4))
+    params = zero.shard_params(normal({"w": (64, 64)}))
+    plain, tx = (
+        zpp.dynamic_loss_scale(zero.shard_optimizer(optax.adam(0.1), offload=x))
+        for x in (False, True)
+    )
+    update = jax.jit(
+        lambda *args: tx.update(*args)[1],
+        out_shardings=jax.tree.map(lambda x: x.sharding, zero.abstract(tx.init(params))),
+    )
+    with pytest.warns(zpp.FallbackWarning, match="jit needs out_shardings"):
+        state = update(params, plain.init(params))
+    assert_close(state, plain.update(params, plain.init(params))[1])
+    assert_on_host(update(params, state))
 
 
 def test_training_with_hpz_a_frozen_leaf_and_donation():
@@ -128,7 +146,6 @@ def test_training_with_hpz_a_frozen_leaf_and_donation():
     assert_close(*runs, 1e-6)
     assert np.abs(run[0]["layers"][0] - params["layers"][0]).max() > 2e-3
     assert_on_host(run[1])
-    assert_on_host(zero.abstract(jax.eval_shape(tx.init, params)))
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,7 @@ def create(
         changes = {path: x for path, _, x in copies.changes()}
         parts = [split_arrays(x) for x in (out, *changes.values())]
         traced.update(paths=list(changes), rebuilds=[rebuild for _, rebuild in parts])
+        traced["on_host"] = list(map(is_on_host, parts[0][0]))  # `eval_shape` may forget that.
         return [arrays for arrays, _ in parts]
 
     def find_shapes(auto: bool) -> list[list[Any]]:
@@ -62,7 +63,7 @@ def create(
         [plan._layout(name_of(path), x).spec for x in leaves]
         for path, leaves in zip(traced["paths"], changed, strict=True)
     ]
-    on_host = [is_on_host(x) or (offload and is_offloaded(x)) for x in shapes]
+    on_host = list(map(is_offloaded, shapes)) if offload else traced["on_host"]
     made = run_compiled(grid, pure, specs, arrays, auto=auto, on_host=on_host)
     out, *state = (rebuild(x) for rebuild, x in zip(traced["rebuilds"], made, strict=True))
     given.update(dict(zip(traced["paths"], state, strict=True)))

@@ -20,6 +20,7 @@ _HOST, _DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
 _SMALLEST_SWEPT = 2**10
 _PIECE_SIZES = 2**14, 2**23
 _PIECES = 256  # Of the whole state, as far as those sizes allow.
+_MIXED = " (on a mesh of both Explicit and Auto axes, jit needs out_shardings to leave it there)"
 
 
 def is_offloaded(x: Any) -> bool:
@@ -66,7 +67,8 @@ def update(
     _announce(
         plan,
         [leaves[i - first][0] for i in sizes if sizes[i] > limit and not is_on_host(arrays[i])],
-        "that state is not in host memory, where tx.init and a restore to zero.abstract put it",
+        "that state is not in host memory, where tx.init and a restore to zero.abstract put it"
+        + _MIXED * bool(plan.mesh.explicit_axes and plan.mesh.auto_axes),
     )
 
     def sweep(sweep: Sweep, positions: list[int], operands: list[Any]) -> Any:

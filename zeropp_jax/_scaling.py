@@ -11,7 +11,7 @@ import optax
 from jax import lax
 
 from zeropp_jax._optimizer import check_transformation
-from zeropp_jax._tree import PyTree, is_array, is_on_host
+from zeropp_jax._tree import PyTree, is_array, is_on_host, to_host
 
 _MAX_SCALE = 2.0**64  # Gradients that never overflow would else take the scale to infinity.
 
@@ -144,13 +144,21 @@ def _only_if(wanted: jax.Array, step: Any, updates: PyTree, state: PyTree) -> tu
         # A device cannot select there, and after a `cond` JAX 0.11 gathers each leaf on the host.
         # So this is a loop of one turn or none, in which the result overwrites the gradients.
         made = optax.tree.zeros_like(jax.eval_shape(step, updates, state)[0])
-        alike = jax.tree.map(jax.typeof, made) == jax.tree.map(jax.typeof, updates)
+        alike = jax.tree.map(_type_in_a_loop, made) == jax.tree.map(_type_in_a_loop, updates)
         turn = lambda _, x: step(x[0] if alike else updates, x[1])  # noqa: E731
         made, state = lax.fori_loop(0, 1 * wanted, turn, (updates if alike else made, state))
     else:
         made, new = step(updates, state)  # Selecting fuses with this, and the host need not wait.
+        if any(map(is_on_host, jax.tree.leaves(new))):  # Offloaded, but it came on a device.
+            moved = jax.tree.map(lambda x, to: to_host(x) if is_on_host(to) else x, state, new)
+            return _only_if(wanted, step, updates, moved)
         state = optax.tree.where(wanted, new, state)
     return optax.tree.where(wanted, made, optax.tree.zeros_like(made)), state
+
+
+def _type_in_a_loop(x: jax.Array) -> tuple[Any, ...]:
+    """What a carry must keep. Its whole type also names a mesh, where it has met one."""
+    return x.shape, x.dtype, jax.typeof(x).sharding.spec
 
 
 def _require(name: str, value: Any, kind: Any, low: float, high: float) -> None:
