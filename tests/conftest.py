@@ -1,7 +1,11 @@
+import gc
 import os
+from importlib.metadata import version
 
 # The suite spends its time compiling tiny programs. Unoptimized machine code halves that.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+if version("jaxlib") == "0.10.2":  # Its older emitters save another third. The flag is gone later.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 import jax
 import pytest
@@ -10,6 +14,7 @@ import h100
 import namespaces
 import sshd
 
+gc.set_threshold(100_000)  # Tracing makes many objects, and JAX's caches keep most of them.
 h100.compile_only()
 jax.config.update("jax_num_cpu_devices", 8)
 pytest.register_assert_rewrite("codec_cases", "helpers")
