@@ -136,6 +136,7 @@ def estimate(plan: Plan, job: Job, bits: int | None = None) -> Estimate:
     found = (
         [count * x for x in dataclasses.astuple(estimate_leaf(plan, job, bits, shape, tied=tied))]
         for count, shape, tied in leaves
+        if count
     )
     return Estimate(*(math.ceil(sum(column)) for column in zip(*found, strict=True)))
 

@@ -58,6 +58,7 @@ def run(args: argparse.Namespace) -> int:
 def _estimate(args: argparse.Namespace) -> dict[str, Any]:
     from zeropp_jax._deepspeed.sketch import read_sketch
     from zeropp_jax._estimate import Job, Sketch, candidates, estimate, undivided, usual_width
+    from zeropp_jax._fallbacks import warn
 
     nodes, local_size = args.nodes, args.devices_per_node
     width = args.width or usual_width(args.params)
@@ -71,11 +72,10 @@ def _estimate(args: argparse.Namespace) -> dict[str, Any]:
         plan = Sketch.of(1, nodes, local_size, compute_dtype=dtype, **options)
         plans.append((recipe, plan, bits))
     if any(undivided(plan, job) for _, plan, _ in plans):
-        warnings.warn(
+        warn(
             f"{nodes} x {local_size} devices do not divide a width of {width}, so several hold "
             "each shard, and the figures depend on your model's shapes. "
-            + ("Zero.report has its own." if args.width else "Name its --width."),
-            stacklevel=1,
+            + ("Zero.report has its own." if args.width else "Name its --width.")
         )
 
     def row(recipe: str, plan: Sketch, bits: int | None) -> dict[str, Any]:

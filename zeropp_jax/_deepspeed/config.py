@@ -80,7 +80,7 @@ def load_deepspeed_config(
       (3, 4)
     """
     settings = Settings(path_or_dict, auto, ignore)
-    if not settings["optimizer.type"] and (optimizer is None or callable(optimizer)):
+    if not settings["optimizer.type"] and not _is_finished(optimizer):
         if schedules.needs_rate(settings):
             settings.ask_for(schedules.RATE, settings["scheduler.type"])
         elif callable(optimizer) and not settings["scheduler.type"]:
@@ -148,10 +148,15 @@ def _with_replicas(grid: Grid, shape: tuple[int, int, int]) -> tuple[Mesh, dict[
     return made, dict(replica_axis=names[0], node_axis=names[1], local_axis=names[2])
 
 
+def _is_finished(own: Any) -> bool:
+    """Whether the caller gave a transformation, whose rate no schedule can set any more."""
+    return not (own is None or callable(own))
+
+
 def _optimizer(settings: Settings, own: Any) -> tuple[Any, optax.Schedule | None]:
     """The caller's optimizer or else the config's, and its schedule if that is the config's."""
     kind, scheduled = settings["optimizer.type"], bool(settings["scheduler.type"])
-    finished = not (own is None or callable(own))
+    finished = _is_finished(own)
     rate = None if finished else schedules.learning_rate(settings)
     if own is None:
         return kind and optimizers.optimizer(settings, rate), rate
