@@ -79,7 +79,11 @@ def test_a_leafs_bytes_are_those_of_report(shape, microbatches, small, tied, cho
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "recipe", "hpz", "microbatches", "tied"),
-    [("2x4", "int2-differences", True, 1, 0), ("3x2", "unquantized", False, 2, 256 * 128)],
+    [
+        ("2x4", "int2-differences", True, 1, 0),
+        ("2x4", "unquantized", False, 2, 256 * 128),
+        ("3x2", "unquantized", False, 2, 256 * 128),
+    ],
 )
 def test_the_examples_compiled_step(run, shape, recipe, hpz, microbatches, tied):
     model, mesh = GPT(context=32), mesh_of(shape)

@@ -146,6 +146,8 @@ def test_training_with_hpz_a_frozen_leaf_and_donation():
     assert_close(*runs, 1e-6)
     assert np.abs(run[0]["layers"][0] - params["layers"][0]).max() > 2e-3
     assert_on_host(run[1])
+    if jax.__version_info__ >= (0, 12):
+        assert_on_host(zero.abstract(jax.eval_shape(tx.init, params)))
 
 
 @pytest.mark.parametrize(
