@@ -2,7 +2,9 @@
 
 import importlib.util
 import os
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import jax
 from jax.experimental import topologies
@@ -60,11 +62,26 @@ def compile_only() -> None:
     jax.config.update("jax_platforms", "cpu")
 
 
-def devices(nodes: int, local_size: int) -> list[Any]:
+def devices(nodes: int, local_size: int, capability: tuple[int, int] = (9, 0)) -> list[Any]:
+    """With another compute capability they stand for other cards. Use those under `targeting`."""
+    major, minor = capability
+    card = _CARD.replace("major: 9 feature", f"major: {major} minor: {minor} feature")
+    if capability != (9, 0):
+        card = card.replace("H100 80GB HBM3", f"sm_{major}{minor}")
+    if major < 9:
+        card = card.replace("feature_extension: ACCELERATED_FEATURES", "")
     topology = f"{nodes}x1x{local_size}"
     return topologies.get_topology_desc(
-        platform="cuda", topology=topology, target_config=_CARD
+        platform="cuda", topology=topology, target_config=card
     ).devices
+
+
+def targeting(capability: tuple[int, int]) -> AbstractContextManager[object]:
+    """Mosaic asks a real card for its capability, and takes one that is absent for an H100.
+
+    It compiles for only one capability in a process.
+    """
+    return mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", return_value=capability)
 
 
 class Pinned(jax.NamedSharding):

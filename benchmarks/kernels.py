@@ -183,7 +183,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     args.device = h100.devices(1, 1)[0] if args.compile else jax.devices()[0]
     if not args.interpret and pk.default_implementation(args.device) != "mosaic_gpu":
         parser.error(
-            f"timing needs a Hopper or later GPU, not {args.device.device_kind!r}; "
+            f"timing needs an Ampere or later GPU, not {args.device.device_kind!r}; "
             "--compile and --interpret need none"
         )
     args.cases = [case for case in cases(args.device) if args.only in case.name]

@@ -13,7 +13,7 @@ from unittest import mock
 import jax
 
 _DUMP = re.compile(
-    r"\.entry (?P<name>\w+)_mosaic_gpu_kernel\w*\(.*?"
+    r"\.target (?P<target>\w+).*?\.entry (?P<name>\w+)_mosaic_gpu_kernel\w*\(.*?"
     r"(?P<stack>\d+) bytes stack frame, (?P<spilled>\d+) bytes spill stores.*?"
     r"Used (?P<registers>\d+) registers",
     re.S,
@@ -23,6 +23,7 @@ _DUMP = re.compile(
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     name: str
+    target: str  # As in sm_90a.
     ptx: str
     registers: int  # Of one thread.
     spilled_bytes: int  # The same. Any other use of its stack counts too.
@@ -44,7 +45,13 @@ def compile_kernels(
         file.seek(0)
         text = file.read()
     kernels = [
-        Kernel(x["name"], x[0], int(x["registers"]), max(int(x["stack"]), int(x["spilled"])))
+        Kernel(
+            x["name"],
+            x["target"],
+            text[x.start("name") : x.end()],
+            int(x["registers"]),
+            max(int(x["stack"]), int(x["spilled"])),
+        )
         for x in _DUMP.finditer(text)
     ]
     if not kernels or len(kernels) != text.count(".entry "):

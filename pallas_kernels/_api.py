@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_kernels._backend import Implementation, run
+from pallas_kernels._backend import run
+from pallas_kernels._cards import Implementation
 from pallas_kernels._format import DTYPES, Encoded, Encoding, Quantized, check_format
 from pallas_kernels._rows import Rows
 
@@ -68,12 +69,10 @@ def dequantize_sum(
 ) -> jax.Array:
     """Decodes a stack of quantized arrays and sums over its first axis in float32."""
     _check_dtype("dtype", dtype)
-    terms, encoding = _terms(stack)
-    *leading, blocks = stack.scales.shape[1:]
-    rows = Rows((*leading, stack.size), tuple(range(len(leading))), blocks * stack.block_size)
+    terms, rows, encoding = _terms(stack)
     dtype = jnp.dtype(dtype)
     total = run("dequantize_sum", implementation, terms, rows=rows, encoding=encoding, dtype=dtype)
-    return total.reshape((*leading, *stack.shape))
+    return total.reshape((*rows.leading, *stack.shape))
 
 
 @functools.partial(jax.jit, static_argnames=("bits", "implementation"))
@@ -85,12 +84,14 @@ def requantize_sum(
     A Hadamard transform is linear, so it is neither undone nor repeated.
     """
     check_format(bits, stack.block_size)
-    terms, encoding = _terms(stack)
-    codes, scales = run("requantize_sum", implementation, terms, encoding=encoding, bits=bits)
+    terms, rows, encoding = _terms(stack)
+    codes, scales = run(
+        "requantize_sum", implementation, terms, rows=rows, encoding=encoding, bits=bits
+    )
     return Quantized(codes, scales, stack.shape, bits, stack.hadamard)
 
 
-def _terms(stack: Quantized) -> tuple[Encoded, Encoding]:
+def _terms(stack: Quantized) -> tuple[Encoded, Rows, Encoding]:
     """A stack's arrays, once they are known to fit together: a kernel checks no bounds."""
     if stack.scales.ndim < 2 or len(stack.scales) == 0:
         raise ValueError(
@@ -104,7 +105,9 @@ def _terms(stack: Quantized) -> tuple[Encoded, Encoding]:
         )
     check_format(stack.bits, stack.block_size, stack.hadamard)
     terms = stack.codes.astype(jnp.int8), stack.scales.astype(jnp.float32)
-    return terms, Encoding(stack.bits, stack.block_size, stack.hadamard)
+    *leading, blocks = stack.scales.shape[1:]
+    rows = Rows((*leading, stack.size), tuple(range(len(leading))), blocks * stack.block_size)
+    return terms, rows, Encoding(stack.bits, stack.block_size, stack.hadamard)
 
 
 def _check_dtype(name: str, dtype: DTypeLike) -> None:

@@ -24,28 +24,27 @@ def quantize(kernels: ModuleType, x: jax.Array, *, rows: Rows, encoding: Encodin
     if encoding.hadamard:
         x = _hadamard.transform(x)
     codes, scales = kernels.quantize(x, bits=encoding.bits)
-    return _encoded(codes, scales, rows.leading, blocks, encoding)
+    return _encoded(codes, scales, rows, encoding)
 
 
 def dequantize_sum(
     kernels: ModuleType, stack: Encoded, *, rows: Rows, encoding: Encoding, dtype: DTypeLike
 ) -> jax.Array:
     """Sums over the first axis in float32, into the array that `rows` describes."""
-    summed = jnp.float32 if encoding.hadamard else dtype
-    total = kernels.dequantize_sum(*_terms(stack, encoding), bits=encoding.bits, dtype=summed)
+    terms, summed = split(stack, rows, encoding), jnp.float32 if encoding.hadamard else dtype
+    total = kernels.dequantize_sum(*terms, bits=encoding.bits, dtype=summed)
     if encoding.hadamard:
         total = _hadamard.inverse(total).astype(dtype)
     return rows.put(total.reshape(*rows.leading, encoding.blocks(rows.length) * total.shape[1]))
 
 
 def requantize_sum(
-    kernels: ModuleType, stack: Encoded, *, encoding: Encoding, bits: int
+    kernels: ModuleType, stack: Encoded, *, rows: Rows, encoding: Encoding, bits: int
 ) -> Encoded:
     """Sums over the first axis in float32, and encodes that to `bits` in the same blocks."""
-    _, *leading, blocks = encoding.blocks_shape(stack)
-    terms = _terms(stack, encoding)
+    terms = split(stack, rows, encoding)
     codes, scales = kernels.requantize_sum(*terms, bits=encoding.bits, out_bits=bits)
-    return _encoded(codes, scales, tuple(leading), blocks, dataclasses.replace(encoding, bits=bits))
+    return _encoded(codes, scales, rows, dataclasses.replace(encoding, bits=bits))
 
 
 def quantize_difference(
@@ -77,22 +76,24 @@ def add_difference(
     return _difference.add(base, difference.reshape(base.shape))
 
 
-def _encoded(
-    codes: jax.Array, scales: jax.Array, leading: tuple[int, ...], blocks: int, encoding: Encoding
-) -> Encoded:
+def _encoded(codes: jax.Array, scales: jax.Array, rows: Rows, encoding: Encoding) -> Encoded:
+    *leading, blocks = shape = encoding.blocks_shape(rows)
     if not encoding.joined:
-        shape = (*leading, blocks)
         return codes.reshape(*shape, encoding.code_bytes), scales.reshape(shape)
-    parts = codes, lax.bitcast_convert_type(scales, jnp.int8)
-    return (jnp.concatenate([x.reshape(*leading, blocks * x.shape[1]) for x in parts], axis=-1),)
+    parts = [codes, lax.bitcast_convert_type(scales, jnp.int8)]
+    parts = [x.reshape(*leading, blocks * x.shape[1]) for x in parts]
+    if spare := encoding.row_bytes(rows.length) - sum(x.shape[-1] for x in parts):
+        parts.append(jnp.zeros((*leading, spare), jnp.int8))
+    return (jnp.concatenate(parts, axis=-1),)
 
 
-def _terms(stack: Encoded, encoding: Encoding) -> tuple[jax.Array, jax.Array]:
+def split(stack: Encoded, rows: Rows, encoding: Encoding) -> tuple[jax.Array, jax.Array]:
     """Codes as `(terms, blocks, bytes)` and scales as `(terms, blocks)`."""
-    terms, *blocks = encoding.blocks_shape(stack)
-    shape = terms, math.prod(blocks)
+    shape = len(stack[0]), math.prod(encoding.blocks_shape(rows))
     if encoding.joined:
-        codes, scales = jnp.split(stack[0], [blocks[-1] * encoding.code_bytes], axis=-1)
+        sizes = encoding.code_bytes, encoding.code_bytes + SCALE_BYTES
+        ends = [encoding.blocks(rows.length) * size for size in sizes]
+        codes, scales, _ = jnp.split(stack[0], ends, axis=-1)
         scales = lax.bitcast_convert_type(scales.reshape(*shape, SCALE_BYTES), jnp.float32)
     else:
         codes, scales = stack

@@ -10,12 +10,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels._hadamard import POINTS
+from pallas_kernels._rows import Rows
 
 BITS = (2, 4, 8)
 DTYPES = frozenset(map(jnp.dtype, ("float32", "bfloat16", "float16")))
 # A GPU kernel keeps a block in the registers of one program, which bounds its size.
 BLOCK_SIZES = tuple(2**n for n in range(3, 13))
 SCALE_BYTES = 4
+# NCCL copies this many bytes at a time if a peer's part is aligned to that, and else one element.
+ALIGNMENT = 16
 _SMALLEST_NORMAL = 2.0**-126
 # Adding this to a small float32 rounds it and leaves it, in two's complement, in the low bits.
 ROUNDER = 1.5 * 2.0**23
@@ -65,8 +68,8 @@ class Encoding:
       bits: As in `Quantized`.
       block_size: The same.
       hadamard: The same.
-      joined: Whether a row is one run of bytes, its codes and then its scales, so that one
-        collective carries both. Else they are two arrays, as in `Quantized`.
+      joined: Whether a row is one run of bytes, so that one collective carries it: its codes, its
+        scales, and zeros up to a multiple of `ALIGNMENT`. Else it is two arrays, as in `Quantized`.
     """
 
     bits: int
@@ -82,8 +85,13 @@ class Encoding:
     def blocks(self, length: int) -> int:
         return -(-length // self.block_size)
 
+    def blocks_shape(self, rows: Rows) -> tuple[int, ...]:
+        return (*rows.leading, self.blocks(rows.length))
+
     def row_bytes(self, length: int) -> int:
-        return self.blocks(length) * (self.code_bytes + SCALE_BYTES)
+        """Of a joined row."""
+        size = self.blocks(length) * (self.code_bytes + SCALE_BYTES)
+        return size + -size % ALIGNMENT
 
     def types(self, blocks_shape: Sequence[int]) -> list[jax.ShapeDtypeStruct]:
         """The arrays that hold `(*leading, blocks)` blocks."""
@@ -95,11 +103,6 @@ class Encoding:
             jax.ShapeDtypeStruct((*leading, blocks, self.code_bytes), jnp.int8),
             jax.ShapeDtypeStruct((*leading, blocks), jnp.float32),
         ]
-
-    def blocks_shape(self, encoded: Encoded) -> tuple[int, ...]:
-        """The inverse of `types`."""
-        *leading, size = encoded[-1].shape
-        return (*leading, size // (self.code_bytes + SCALE_BYTES) if self.joined else size)
 
 
 def check_format(bits: int, block_size: int, hadamard: bool = False) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.linalg
 
 from pallas_kernels._backend import run
-from pallas_kernels._format import Encoding
+from pallas_kernels._format import BITS, Encoding
 from pallas_kernels._rows import Cut, Rows
 
 SPECIAL = np.nan, -np.inf, 0
@@ -61,27 +61,30 @@ def scattered(values, where):
     return flat[:-1]
 
 
-def levels(encoded, encoding):
+def levels(encoded, encoding, length):
     """The signed codes, `(..., blocks, block_size)`, and the scales, `(..., blocks, 1)`."""
     bits, size = encoding.bits, encoding.block_size * encoding.bits // 8
     codes, scales = np.asarray(encoded[0]), np.asarray(encoded[-1])
     if encoding.joined:
-        codes, scales = np.split(codes, [codes.shape[-1] // (size + 4) * size], axis=-1)
+        blocks = -(-length // encoding.block_size)
+        assert codes.shape[-1] == 16 * math.ceil(blocks * (size + 4) / 16)
+        codes, scales, rest = np.split(codes, [blocks * size, blocks * (size + 4)], axis=-1)
+        assert not rest.any()
         scales = scales.copy().view(np.float32)
     codes = codes.reshape(*scales.shape, size).astype(int)
     fields = np.concatenate([codes >> shift for shift in range(0, 8, bits)], axis=-1)
     return (fields + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1), scales[..., None].astype(float)
 
 
-def decoded(encoded, encoding):
-    codes, scales = levels(encoded, encoding)
+def decoded(encoded, encoding, length):
+    codes, scales = levels(encoded, encoding, length)
     x = (codes * scales).reshape(*codes.shape[:-2], -1)
     return (x.reshape(-1, 32) @ HADAMARD.T).reshape(x.shape) if encoding.hadamard else x
 
 
 def assert_encodes(encoded, x, encoding):
     """Each scale is its block's, or as non-finite as that is, and each code is a nearest level."""
-    codes, scales = levels(encoded, encoding)
+    codes, scales = levels(encoded, encoding, x.shape[-1])
     x = (x.reshape(-1, 32) @ HADAMARD / 32 if encoding.hadamard else x).reshape(codes.shape)
     peaks = np.abs(x).max(-1, keepdims=True)
     good, top = np.isfinite(peaks), 2 ** (encoding.bits - 1) - 1
@@ -110,7 +113,8 @@ def random_codes(leading, length, encoding):
         scales.ravel()[block] = special
     if not encoding.joined:
         return codes, scales
-    return (np.concatenate([codes.reshape(*leading, -1), scales.view(np.int8)], axis=-1),)
+    row = np.concatenate([codes.reshape(*leading, -1), scales.view(np.int8)], axis=-1)
+    return (np.pad(row, [(0, 0)] * len(leading) + [(0, -row.shape[-1] % 16)]),)
 
 
 def quantize(rows, encoding, dtype):
@@ -128,7 +132,8 @@ def dequantize_sum(rows, encoding, dtype, terms=1):
     stack = random_codes((terms, *rows.leading), rows.length, encoding)
 
     def check(total):
-        assert_rounds(total, scattered(decoded(stack, encoding).sum(0), positions(rows, encoding)))
+        want = decoded(stack, encoding, rows.length).sum(0)
+        assert_rounds(total, scattered(want, positions(rows, encoding)))
 
     options = dict(rows=rows, encoding=encoding, dtype=jnp.dtype(dtype))
     return Case("dequantize_sum", (stack,), options, check)
@@ -139,10 +144,10 @@ def requantize_sum(rows, encoding, bits, terms):
     source = dataclasses.replace(encoding, hadamard=False)
 
     def check(*encoded):
-        total = decoded(stack, source).sum(0)
+        total = decoded(stack, source, rows.length).sum(0)
         assert_encodes(encoded, total, dataclasses.replace(source, bits=bits))
 
-    return Case("requantize_sum", (stack,), dict(encoding=encoding, bits=bits), check)
+    return Case("requantize_sum", (stack,), dict(rows=rows, encoding=encoding, bits=bits), check)
 
 
 def quantize_difference(rows, encoding, dtype):
@@ -167,7 +172,7 @@ def add_difference(rows, encoding, dtype):
     base.ravel()[-1] = np.inf
 
     def check(moved):
-        difference = scattered(decoded(encoded, encoding), positions(rows, encoding))
+        difference = scattered(decoded(encoded, encoding, rows.length), positions(rows, encoding))
         old = base.astype(float).ravel()
         assert_rounds(moved, sum(np.where(np.isfinite(x), x, 0) for x in (old, difference)))
 
@@ -207,3 +212,19 @@ CASES = {
 def named(name):
     make, *arguments = CASES[name]
     return make(*arguments)
+
+
+def of_format(block_size, bits):
+    """Over all formats, each operation, dtype and kind of alignment has several turns."""
+    turn = 3 * block_size.bit_length() + BITS.index(bits)
+    encoding = Encoding(bits, block_size, block_size >= 32 and turn % 2 == 0, joined=turn % 7 > 1)
+    rows = Rows((131, 3, 40 + turn % 4), (1,), 131 * (40 + turn % 4))
+    dtype = [jnp.float32, jnp.bfloat16, jnp.float16][turn // 2 % 3]
+    make, *arguments = [
+        (quantize, dtype),
+        (dequantize_sum, dtype, 9),
+        (requantize_sum, 4, 3),
+        (quantize_difference, dtype),
+        (add_difference, dtype),
+    ][turn % 5]
+    return make(rows, encoding, *arguments)

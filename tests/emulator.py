@@ -6,6 +6,7 @@ outside the given memory, and on a byte that is written twice or never.
 """
 
 import collections
+import functools
 import operator
 import re
 
@@ -71,6 +72,7 @@ def run(ptx, programs, inputs, outputs):
         assert all((x == times).all() for buffer in buffers for x in buffer.writes.values())
 
 
+@functools.cache
 def _parse(ptx):
     """Each instruction as its guard, name and operands, and where each label points."""
     body = ptx[ptx.index("{") + 1 : ptx.rindex("ret;") + 4]
@@ -85,10 +87,12 @@ def _parse(ptx):
     return code, labels
 
 
+@functools.cache
 def _bits(kind):
     return 8 if kind == "pred" else int(re.sub(r"\D", "", kind))
 
 
+@functools.cache
 def _dtype(kind):
     return FLOATS.get(kind) or np.dtype(f"{'i' if kind[0] == 's' else 'u'}{_bits(kind) // 8}")
 
@@ -151,7 +155,8 @@ class _Machine:
         special = getattr(self, f"_{name}", None)
         if special and (x := special(modifiers, *sources)) is not None:
             return self.write(out, x)
-        register, dtype = "b32" if kind.endswith("x2") else kind, _dtype(kind.removesuffix("x2"))
+        dtype = np.dtype(_dtype(kind.removesuffix("x2")))
+        register = f"b{16 * dtype.itemsize}" if kind.endswith("x2") else kind
         x = ARITHMETIC[name](*(self.read(x, register).view(dtype) for x in sources))
         return self.write(out, x.astype(dtype))
 

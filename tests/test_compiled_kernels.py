@@ -1,8 +1,10 @@
-"""The kernels as they are compiled for an H100: their registers, and what their PTX computes."""
+"""The kernels as they are compiled for each card: their registers, and what their PTX computes."""
 
 import dataclasses
-import math
+import os
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -10,51 +12,28 @@ import numpy as np
 import pytest
 
 import codec_cases
-import emulator
-import ptx
+import emulated
+import h100
 from codec_cases import wire
-from pallas_kernels._format import BITS, BLOCK_SIZES, Encoding
+from emulated import FEW, emulate
+from pallas_kernels._format import BITS, BLOCK_SIZES
 from pallas_kernels._rows import Rows
 
-FEW = 7  # The length of a dimension that stands for the end of a far longer one.
+# Mosaic compiles for one kind of card in a process, so the others get a pytest of their own.
+CAPABILITY = tuple(map(int, os.environ.get("TEST_COMPUTE_CAPABILITY", "9.0").split(".")))
 
 
 @pytest.fixture
 def compile_kernel(h100s):
-    """Gives a function's only kernel, the grid of that, and the types of the results."""
-    on_gpu = jax.NamedSharding(jax.sharding.Mesh(h100s[:1], "gpu"), jax.P())
-
     def compile_kernel(f, *operands):
-        traced = jax.jit(f, in_shardings=on_gpu).trace(*operands)
-        compiled, [kernel] = ptx.compile_kernels(traced.lower())
-        assert " fusion(" not in compiled.as_text()
+        kernel, *rest = emulated.compile_kernel(card, f, *operands)
+        assert re.fullmatch(r"sm_{}{}a?".format(*CAPABILITY), kernel.target)
         assert kernel.spilled_bytes == 0
-        grid = re.findall(r"\d+", re.search(r"grid=\(.*?\)", str(traced.jaxpr))[0])
-        return kernel, tuple(map(int, grid)), jax.tree.leaves(traced.out_info)
+        return kernel, *rest
 
-    return compile_kernel
-
-
-def emulate(kernel, programs, operands, results, skipped=0):
-    """Each dimension of length `FEW` is preceded by `skipped` entries, which must not be used."""
-
-    def ranges(x):
-        if not skipped or FEW not in x.shape:
-            return {0: x}
-        parts = x.reshape(math.prod(x.shape[: x.shape.index(FEW)]), -1)
-        size, gap = parts[0].nbytes, parts[0].nbytes // FEW * skipped
-        return {i * (gap + size) + gap: part for i, part in enumerate(parts)}
-
-    unused = {0: np.int8(-1)}  # For padding, a thread reads the array's start and drops that.
-    inputs = [emulator.Buffer(unused | ranges(np.asarray(x))) for x in jax.tree.leaves(operands)]
-    if kernel.name == "quantize_difference":  # Parameters are in the order of their first use.
-        inputs.reverse()
-    outputs = [emulator.Buffer(ranges(np.zeros(x.shape, x.dtype))) for x in results]
-    emulator.run(kernel.ptx, programs, inputs, outputs)
-    return [
-        np.concatenate(list(output.parts.values())).view(x.dtype).reshape(x.shape)
-        for output, x in zip(outputs, results, strict=True)
-    ]
+    [card] = h100.devices(1, 1, CAPABILITY)
+    with h100.targeting(CAPABILITY):
+        yield compile_kernel
 
 
 def verify(compile_kernel, case):
@@ -71,18 +50,30 @@ def test_the_compiled_kernels_match_numpy(compile_kernel, name):
 @pytest.mark.parametrize("bits", BITS)
 @pytest.mark.parametrize("block_size", BLOCK_SIZES)
 def test_every_format_compiles_without_spills_and_matches_numpy(compile_kernel, block_size, bits):
-    turn = 3 * block_size.bit_length() + BITS.index(bits)
-    encoding = Encoding(bits, block_size, block_size >= 32 and turn % 2 == 0, joined=turn % 7 > 1)
-    rows = Rows((131, 3, 40 + turn % 4), (1,), 131 * (40 + turn % 4))
-    dtype = [jnp.float32, jnp.bfloat16, jnp.float16][turn // 2 % 3]
-    make, *arguments = [
-        (codec_cases.quantize, dtype),
-        (codec_cases.dequantize_sum, dtype, 9),
-        (codec_cases.requantize_sum, 4, 3),
-        (codec_cases.quantize_difference, dtype),
-        (codec_cases.add_difference, dtype),
-    ][turn % 5]
-    verify(compile_kernel, make(rows, encoding, *arguments))
+    verify(compile_kernel, codec_cases.of_format(block_size, bits))
+
+
+@pytest.mark.usefixtures("h100s")
+def test_the_kernels_are_the_default():
+    case, mesh = (
+        codec_cases.named("requantize"),
+        jax.sharding.Mesh(h100.devices(1, 1, CAPABILITY), "x"),
+    )
+    f = jax.jit(case.function(None), in_shardings=jax.NamedSharding(mesh, jax.P()))
+    with h100.targeting(CAPABILITY):
+        assert "mosaic_gpu" in f.lower(*case.operands).as_text()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("h100s")
+@pytest.mark.parametrize("capability", ["8.0", "8.9", "10.0", "12.0"])
+def test_other_cards(capability):
+    """Runs this file's other tests, none of which is marked as slow."""
+    command = [sys.executable, "-m", "pytest", __file__, "-q", "-pno:cacheprovider", "-mnot slow"]
+    variables = os.environ | {"TEST_COMPUTE_CAPABILITY": capability}
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout[-5000:]
+    assert "skipped" not in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -103,8 +94,7 @@ def test_the_end_of_six_billion_elements(compile_kernel, make, arguments):
     def longer(shape):
         return tuple(n + skipped * (n == FEW) for n in shape)
 
-    changed = {"rows": dataclasses.replace(rows, shape=longer(rows.shape))}
-    f = case.function("mosaic_gpu", **(changed if "rows" in case.options else {}))
+    f = case.function("mosaic_gpu", rows=dataclasses.replace(rows, shape=longer(rows.shape)))
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(longer(x.shape), x.dtype), case.operands)
     kernel, [programs], _ = compile_kernel(f, *types)
     operands, first = case.operands, programs * skipped // (skipped + FEW)

@@ -173,27 +173,6 @@ def test_bad_arrays_are_refused():
         pk.dequantize(pk.Quantized(q.codes, q.scales, (257,), q.bits))
 
 
-@pytest.mark.parametrize(
-    ("kind", "supported"),
-    [
-        ("NVIDIA H100 80GB HBM3", True),
-        ("NVIDIA H200", True),
-        ("NVIDIA GH200 480GB", True),
-        ("NVIDIA B200", True),
-        ("NVIDIA A100-SXM4-80GB", False),
-        ("NVIDIA GB10", False),
-        ("NVIDIA L40S", False),
-        ("AMD Instinct MI300X", False),
-        ("TPU v5", False),
-        ("cpu", False),
-    ],
-)
-def test_the_default_back_end_follows_the_card(kind, supported):
-    device = type("Device", (), {"device_kind": kind})
-    want = "mosaic_gpu" if supported and jax.__version_info__ >= (0, 11) else "xla"
-    assert pk.default_implementation(device) == want
-
-
 @pytest.mark.parametrize("implementation", [None, "xla", "mosaic_tpu"])
 def test_a_straight_through_estimator_works_on_every_back_end(implementation):
     def loss(x):

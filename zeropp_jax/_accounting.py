@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import pallas_kernels
+from pallas_kernels._cards import obstacle
 from zeropp_jax import _differences
 from zeropp_jax._accumulation import differentiate
 from zeropp_jax._call import Call, Leaf, is_idle
@@ -61,6 +62,7 @@ def report(
     in_node, cross_node = (devices * n for n in received_bytes(grid, step, arrays))
     routes = [leaf.route for leaf in leaves if leaf.route]
     masters = [(x.role, shard_bytes(plan._layout(x.path, x.array), x.array)) for x in leaves]
+    extras = _extras(plan, leaves, microbatches.count, codec)
     return Report(
         stage=plan.stage,
         nodes=grid.nodes,
@@ -69,7 +71,7 @@ def report(
         other_axes={axis: grid.count([axis]) for axis in grid.others},
         microbatches=microbatches.count,
         backend=_backend(plan, leaves, codec),
-        options=_options(plan, routes) | _extras(plan, leaves, microbatches.count, codec),
+        options=_options(plan, routes) | extras | _unused_kernels(plan),
         leaves=tuple(_describe(plan, leaf, microbatches.count > 1, codec) for leaf in leaves),
         parameter_bytes=sum(size for _, size in masters),
         trained_bytes=sum(size for role, size in masters if role is Role.TRAINED),
@@ -95,6 +97,13 @@ def _backend(plan: Plan, leaves: Sequence[Leaf], codec: Codec) -> str:
     return ", ".join(sorted({x.implementation or default for x in codecs})) or default
 
 
+def _unused_kernels(plan: Plan) -> dict[str, str]:
+    """A line on why a GPU's codecs run on XLA by default."""
+    device = plan._grid.mesh.devices.flat[0]
+    reason = device.platform == "gpu" and plan.implementation is None and obstacle(device)
+    return {"mosaic_gpu": f"inactive: {reason}"} if reason else {}
+
+
 def _options(plan: Plan, routes: Sequence[Route]) -> dict[str, str]:
     grid = plan._grid
     one_node = "there is one node" if grid.nodes == 1 else None
@@ -117,10 +126,13 @@ def _options(plan: Plan, routes: Sequence[Route]) -> dict[str, str]:
     else:
         partition = f"inactive: {one_node or 'no large leaf is split across nodes'}"
     in_node, cross_node = plan._gradient_codecs
+    inside = codec_state(in_node, "in_node", one_local)
+    if in_node and grid.is_torus:
+        inside = "inactive: a TPU slice sums by reduce-scatter"
     return {
         "qwZ": codec_state(plan._weight_codec, "weights", one_device),
         "hpZ": partition,
-        "qgZ in-node": codec_state(in_node, "in_node", one_local),
+        "qgZ in-node": inside,
         "qgZ cross-node": codec_state(cross_node, "cross_node", one_node),
     }
 

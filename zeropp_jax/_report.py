@@ -2,9 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 
 from jax.sharding import PartitionSpec
+
+from zeropp_jax._tables import as_bytes, as_table
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -121,13 +122,3 @@ def _times(shape: tuple[int, ...]) -> str:
 def _split(spec: PartitionSpec) -> str:
     named = ((dim, (axes,) if isinstance(axes, str) else axes) for dim, axes in enumerate(spec))
     return ", ".join(f"{dim}: {'+'.join(axes)}" for dim, axes in named if axes) or "-"
-
-
-def as_bytes(count: int) -> str:
-    power = min(int(math.log10(max(count, 1))) // 3, 4)
-    return f"{count / 1000**power:.4g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
-
-
-def as_table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

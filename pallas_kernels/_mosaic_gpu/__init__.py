@@ -1,1 +1,1 @@
-"""Mosaic GPU kernels, for Hopper and later. Each is one pass over memory."""
+"""Mosaic GPU kernels, for Ampere and later. Each is one pass over memory."""

@@ -29,7 +29,7 @@ def quantize(x: jax.Array, *, rows: Rows, encoding: Encoding) -> Encoded:
     def kernel(place: Place, x_ref: Any, *out: Any) -> None:
         _encode(place, Values(x_ref, rows).load(place).astype(jnp.float32), Codes(out, encoding))
 
-    tile, blocks = _tile(rows, encoding, x.dtype), _blocks(rows, encoding)
+    tile, blocks = _tile(rows, encoding, x.dtype), encoding.blocks_shape(rows)
     return _launch(kernel, "quantize", tile, blocks, [x], encoding.types(blocks))
 
 
@@ -41,10 +41,10 @@ def dequantize_sum(
 
     terms, out = len(stack[0]), jax.ShapeDtypeStruct(rows.shape, dtype)
     tile = _tile(rows, encoding, dtype, terms=terms)
-    return _launch(kernel, "dequantize", tile, _blocks(rows, encoding), stack, [out])[0]
+    return _launch(kernel, "dequantize", tile, encoding.blocks_shape(rows), stack, [out])[0]
 
 
-def requantize_sum(stack: Encoded, *, encoding: Encoding, bits: int) -> Encoded:
+def requantize_sum(stack: Encoded, *, rows: Rows, encoding: Encoding, bits: int) -> Encoded:
     source = dataclasses.replace(encoding, hadamard=False)
     target = dataclasses.replace(source, bits=bits)
 
@@ -52,7 +52,7 @@ def requantize_sum(stack: Encoded, *, encoding: Encoding, bits: int) -> Encoded:
         total = _decode(place, Codes(refs[: len(stack)], source), terms)
         _encode(place, total, Codes(refs[len(stack) :], target))
 
-    terms, *blocks = encoding.blocks_shape(stack)
+    terms, blocks = len(stack[0]), encoding.blocks_shape(rows)
     fewest = min(source.bits, bits)
     tile = Tile.of(source.block_size, fewest, _ACCESS_BYTES * fewest // 8, _elements(terms))
     return _launch(kernel, "requantize_sum", tile, blocks, stack, target.types(blocks))
@@ -70,7 +70,7 @@ def quantize_difference(
 
     lone = Rows.last_axis((rows.size,))
     tile = _tile(rows, encoding, target.dtype, base.dtype)
-    inputs, blocks = [target, base, row.astype(jnp.int32)], _blocks(lone, encoding)
+    inputs, blocks = [target, base, row.astype(jnp.int32)], encoding.blocks_shape(lone)
     return _launch(kernel, "quantize_difference", tile, blocks, inputs, encoding.types(blocks))
 
 
@@ -82,7 +82,7 @@ def add_difference(
         difference = _decode(place, Codes(refs[:-1], encoding), 1)
         Values(refs[-1], rows).store(place, _difference.add(old, difference))
 
-    tile, blocks = _tile(rows, encoding, base.dtype), _blocks(rows, encoding)
+    tile, blocks = _tile(rows, encoding, base.dtype), encoding.blocks_shape(rows)
     return _launch(kernel, "add_difference", tile, blocks, [base, *encoded], [base])[0]
 
 
@@ -125,10 +125,6 @@ def _tile(rows: Rows, encoding: Encoding, *dtypes: DTypeLike, terms: int = 1) ->
 def _elements(accesses: int) -> int:
     """A thread holds fewer if each vector takes many accesses: those need its registers."""
     return _ELEMENTS if accesses < 4 else _ELEMENTS // 2
-
-
-def _blocks(rows: Rows, encoding: Encoding) -> tuple[int, ...]:
-    return (*rows.leading, encoding.blocks(rows.length))
 
 
 def _launch(

@@ -141,17 +141,37 @@ class Codes:
         threads.store(self.refs[0], starts, words, _both(None, place.exists, starts.shape[1]))
         mask = _both(place.tile.lane() == 0, place.exists, scale_starts.shape[1])
         threads.store(self.refs[-1], scale_starts, scales, mask)
+        if self.encoding.joined:
+            self._fill(place)
+
+    def _fill(self, place: Place) -> None:
+        """Writes the zeros at the end of a row, which would else be whatever memory held."""
+        blocks = place.shape[1]
+        used, pitch = blocks * (self.encoding.code_bytes + SCALE_BYTES), self._pitch(place)
+        if used < pitch:
+            width = math.gcd(SCALE_BYTES, used)
+            starts = _spread(place.row * pitch, np.arange(used, pitch, width))
+            zeros = threads.constant(np.zeros(starts.shape[1]), f"uint{8 * width}")
+            last = _both(place.block == blocks - 1, place.exists, starts.shape[1])
+            mask = _both(place.tile.lane() == 0, last, starts.shape[1])
+            threads.store(self.refs[0], starts, zeros, mask)
+
+    def _pitch(self, place: Place) -> int:
+        """The bytes from one row's codes to the next's."""
+        blocks, encoding = place.shape[1], self.encoding
+        if encoding.joined:
+            return encoding.row_bytes(blocks * encoding.block_size)
+        return blocks * encoding.code_bytes
 
     def _starts(self, place: Place, row: jax.Array) -> list[tuple[jax.Array, int]]:
         """The offsets and the width of the accesses to codes, and of those to scales."""
-        blocks, size = place.shape[1], self.encoding.code_bytes
+        blocks, size, pitch = place.shape[1], self.encoding.code_bytes, self._pitch(place)
         if self.encoding.joined:
-            pitch = blocks * (size + SCALE_BYTES)
-            width = math.gcd(SCALE_BYTES, pitch)
+            width = math.gcd(SCALE_BYTES, blocks * size)
             first = row * pitch + blocks * size + place.block * SCALE_BYTES
             scales = _spread(first, np.arange(0, SCALE_BYTES, width)), width
         else:
-            pitch, scales = blocks * size, (row * blocks + place.block, 1)
+            scales = row * blocks + place.block, 1
         width = math.gcd(place.tile.vector, pitch)
         columns = place.columns(place.tile.runs * self.encoding.bits // 8, width)
         return [(_spread(row * pitch + place.first(size), columns), width), scales]

@@ -13,6 +13,7 @@ from typing import Any
 
 from zeropp_jax._cli import quantities
 from zeropp_jax._cli.arguments import Parser, whole_number
+from zeropp_jax._tables import as_bytes, as_table, as_time
 
 _NOT_COUNTED = (
     "Activations are not counted, nor the layer being computed: a plan that fits must leave room."
@@ -104,8 +105,6 @@ def _estimate(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _paragraphs(result: dict[str, Any]) -> Iterator[str]:
-    from zeropp_jax._report import as_bytes, as_table
-
     plans, parts, room = result["plans"], result["microbatches"], result["device_memory_bytes"]
     yield (
         f"A GPT of {result['parameters']:,} parameters and width {result['width']}, on "
@@ -121,7 +120,7 @@ def _paragraphs(result: dict[str, Any]) -> Iterator[str]:
         "memory": lambda x: as_bytes(x["memory_bytes"]),
         "host": result["offload"] and (lambda x: as_bytes(x["host_bytes"])),
         "cross-node": lambda x: as_bytes(x["cross_node_bytes"]),
-        "link": result["bandwidth_bytes_per_second"] and (lambda x: _time(x["link_seconds"])),
+        "link": result["bandwidth_bytes_per_second"] and (lambda x: as_time(x["link_seconds"])),
         "fits": room and (lambda x: "yes" if x["fits"] else "no"),
     }
     shown = {name: cell for name, cell in columns.items() if cell}
@@ -141,7 +140,3 @@ def _stage(plan: dict[str, Any]) -> str:
         + ", no node sums" * (not plan["accumulate_in_node"])
         + f", {plan['replicas']} replicas" * (plan["replicas"] > 1)
     )
-
-
-def _time(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"

@@ -10,7 +10,7 @@ from zeropp_jax._compat import open_jaxpr, prune, trace
 from zeropp_jax._grid import Grid
 from zeropp_jax._interpreter.primitives import bytes_of
 
-_COLLECTIVES = ("all_gather", "all_gather_invariant", "all_to_all")
+_COLLECTIVES = ("all_gather", "all_gather_invariant", "all_to_all", "reduce_scatter")
 
 
 def received_bytes(grid: Grid, f: Callable[..., Any], *args: Any) -> tuple[int, int]:
@@ -29,7 +29,8 @@ def received_bytes(grid: Grid, f: Callable[..., Any], *args: Any) -> tuple[int, 
                 axes = axes if isinstance(axes, tuple) else (axes,)
                 if set(axes) <= set(grid.mesh.axis_names):
                     peers, across = grid.count(axes), not set(axes).isdisjoint(grid.across)
-                    received[int(across)] += bytes_of(eqn.outvars[0]) // peers * (peers - 1)
+                    whole = max(map(bytes_of, [eqn.invars[0], eqn.outvars[0]]))
+                    received[int(across)] += whole // peers * (peers - 1)
             elif name == "cond":
                 received += np.max(inner, axis=0)
             else:

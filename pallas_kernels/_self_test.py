@@ -1,0 +1,151 @@
+"""Compares each Mosaic GPU kernel with XLA on one device."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels import _composed, _xla
+from pallas_kernels._format import Encoding, unpack
+from pallas_kernels._rows import Rows
+
+PEERS = 4
+_TIES = 0.01  # The share of codes that may round the other way, as a GPU's division is approximate.
+
+
+class BuildError(Exception):
+    """The kernels could not be imported, traced, compiled or loaded."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """One call of an operation.
+
+    Attributes:
+      operation: Its name in `_composed`.
+      options: Its keyword arguments.
+      prepare: Makes its operands from a float32 array.
+      result: The rows and the encoding of what it returns, if that is encoded.
+    """
+
+    operation: str
+    options: dict[str, Any]
+    prepare: Callable[[jax.Array], tuple[Any, ...]]
+    result: tuple[Rows, Encoding] | None = None
+
+    def on_xla(self, *operands: Any) -> Any:
+        return getattr(_composed, self.operation)(_xla, *operands, **self.options)
+
+    def on_kernel(self, *operands: Any) -> Any:
+        from pallas_kernels._mosaic_gpu import kernels  # Slow to import, and may fail.
+
+        return getattr(kernels, self.operation)(*operands, **self.options)
+
+    def moved_bytes(self, *operands: Any) -> int:
+        """What the operation reads and writes. Of a difference's base, that is one row."""
+        arrays = jax.tree.leaves((operands, jax.eval_shape(self.on_xla, *operands)))
+        unread = 0
+        if self.operation == "quantize_difference":
+            unread = operands[1].nbytes // PEERS * (PEERS - 1)
+        return sum(x.size * x.dtype.itemsize for x in arrays) - unread
+
+    def comparable(self, out: Any) -> Any:
+        """An array as it is, and an encoded one as its signed codes and its scales."""
+        if self.result is None:
+            return out
+        codes, scales = _composed.split((out[0][None],), *self.result)
+        return jnp.stack(unpack(codes, self.result[1].bits)), scales
+
+
+def trials(height: int, width: int) -> list[Trial]:
+    """The codecs of a default step, for a `(height, PEERS * width)` weight split by columns."""
+    rows = Rows((height, PEERS, width), (1,), height * width)
+    shard = Rows.last_axis((rows.length,))
+    weights = Encoding(8, 256, hadamard=False, joined=True)
+    in_node = Encoding(8, 128, hadamard=True, joined=True)
+    cross_node = dataclasses.replace(in_node, bits=4)
+    differences = dataclasses.replace(weights, bits=4)
+
+    def encoded(x: jax.Array, encoding: Encoding) -> Any:
+        return _composed.quantize(_xla, x, rows=rows, encoding=encoding)
+
+    def halved(x: jax.Array) -> jax.Array:
+        return x.astype(jnp.bfloat16)
+
+    return [
+        Trial(
+            "quantize", dict(rows=rows, encoding=in_node), lambda x: (halved(x),), (rows, in_node)
+        ),
+        Trial(
+            "requantize_sum",
+            dict(rows=shard, encoding=in_node, bits=4),
+            lambda x: (encoded(x, in_node),),
+            (shard, cross_node),
+        ),
+        Trial(
+            "dequantize_sum",
+            dict(rows=shard, encoding=cross_node, dtype=jnp.float32),
+            lambda x: (encoded(x, cross_node),),
+        ),
+        Trial(
+            "quantize_difference",
+            dict(rows=rows, encoding=differences),
+            lambda x: (x[: rows.length], halved(x), jnp.int32(PEERS - 1)),
+            (shard, differences),
+        ),
+        Trial(
+            "add_difference",
+            dict(rows=rows, encoding=differences),
+            lambda x: (halved(x), encoded(x[::-1], differences)),
+        ),
+    ]
+
+
+def mismatches(device: Any) -> list[str]:
+    """The operations whose kernels are wrong. For a card that is absent they are only compiled.
+
+    Raises:
+      BuildError: If the kernels do not get as far as a result.
+    """
+    height, width = 53, 88  # Runs, blocks and programs all end at different places.
+    chosen, mesh = trials(height, width), jax.sharding.Mesh([device], "device")
+    x = np.random.default_rng(0).standard_normal(height * PEERS * width, np.float32)
+
+    def on_device(f: Callable[..., Any]) -> Any:
+        """In a `shard_map`, since Mosaic chooses its instructions by the mesh's device."""
+        mapped = jax.shard_map(f, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+        return jax.jit(mapped, in_shardings=jax.NamedSharding(mesh, jax.P()))
+
+    def results(method: Callable[..., Any], operands: list[Any]) -> list[Any]:
+        return [t.comparable(method(t, *x)) for t, x in zip(chosen, operands, strict=True)]
+
+    prepare = on_device(lambda x: [trial.prepare(x) for trial in chosen])
+    on_xla, on_kernels = (
+        on_device(functools.partial(results, method)) for method in (Trial.on_xla, Trial.on_kernel)
+    )
+    is_absent = device.client.runtime_type == "compile_only_runtime"
+    operands = prepare.eval_shape(x) if is_absent else prepare(x)
+    wanted = None if is_absent else jax.device_get(on_xla(operands))
+    try:
+        compiled = on_kernels.lower(operands).compile()
+        if wanted is None:
+            return []
+        found = jax.device_get(compiled(operands))
+    except Exception as error:  # A change in JAX can raise any kind.
+        summary = str(error).strip().partition("\n")[0][:300]
+        raise BuildError(f"{type(error).__name__}: {summary}") from error
+    pairs = zip(chosen, found, wanted, strict=True)
+    return [trial.operation for trial, got, want in pairs if not _agree(got, want)]
+
+
+def _agree(got: Any, want: Any) -> bool:
+    """Whether results differ only as ties and the order of summing allow."""
+    if isinstance(want, tuple):
+        levels = np.abs(got[0] - want[0])
+        return bool(levels.max() <= 1 and levels.mean() < _TIES) and _agree(got[1], want[1])
+    eps, got, want = float(jnp.finfo(want.dtype).eps), got.astype(float), want.astype(float)
+    return np.allclose(got, want, rtol=2 * eps, atol=1e-5 * np.abs(want).max())
