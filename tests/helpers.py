@@ -101,6 +101,11 @@ def mlp_loss(params, x):
     return jnp.mean(jnp.square(x.astype(jnp.float32) - 0.5))
 
 
+# What the scalar of `mlp()` adds to the cross-node bits a parameter on 2 x 4 devices. Each of a
+# node's devices receives the smallest payload, 16 bytes, in an all-to-all and in an all-gather.
+GAIN_BITS = 4 * 2 * 16 * 8 / 256**2
+
+
 def mlp(layers=2, width=256, rows=24):
     params = normal({"layers": [(width, width)] * layers}, scale=width**-0.5)
     return params | {"gain": np.ones((), np.float32)}, normal((rows, width), seed=1, scale=1)

@@ -8,7 +8,16 @@ import pytest
 from jax import P, lax
 
 import hlo
-from helpers import assert_close, mesh_of, mlp, mlp_loss, normal, own_mesh, relative_error
+from helpers import (
+    GAIN_BITS,
+    assert_close,
+    mesh_of,
+    mlp,
+    mlp_loss,
+    normal,
+    own_mesh,
+    relative_error,
+)
 from zeropp_jax import collectives
 
 AXES, EXACT = ("node", "local"), (None, None)
@@ -86,7 +95,7 @@ def test_the_link_sends_12_4_bits_and_all_devices_get_the_same():
     params, x = mlp()
     compiled = data_parallel_step(collectives.reduce_gradients(), "2x4").lower(params, x).compile()
     bits = hlo.bits_per_parameter(hlo.collectives(compiled, 4), 2 * 256**2, 2)
-    assert bits == pytest.approx(4.25 + 8.125, abs=0.01)
+    assert bits == pytest.approx(4.25 + 8.125 + GAIN_BITS, abs=0.01)
     got, want = compiled(params, x), jax.grad(mlp_loss)(params, x)
     assert_close(-got["gain"], want["gain"])
     assert 0.01 < relative_error(-got["layers"][0], want["layers"][0]) < 0.15

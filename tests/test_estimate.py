@@ -72,7 +72,9 @@ def test_a_leafs_bytes_are_those_of_report(shape, microbatches, small, tied, cho
         plan = _estimate.Sketch.of(*shape, **options)
         got = _estimate.estimate_leaf(plan, job, bits, (512, 512), tied=tied)
         assert got.state_bytes == 3 * got.gradient_bytes == 3 * (want.trained_bytes - 4)
-        for name in ("weight_copy_bytes", "gradient_buffer_bytes", "cross_node_bytes"):
+        gain = zero.report(lambda g, x: (g * x).sum(), params["gain"], x, microbatches=microbatches)
+        assert got.cross_node_bytes == want.cross_node_bytes - gain.cross_node_bytes, options
+        for name in ("weight_copy_bytes", "gradient_buffer_bytes"):
             assert getattr(got, name) == pytest.approx(getattr(want, name), abs=100), options
 
 

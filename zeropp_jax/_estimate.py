@@ -21,6 +21,7 @@ from zeropp_jax._interpreter import Usage
 from zeropp_jax._plan import Plan
 from zeropp_jax._roles import Role
 from zeropp_jax._routing import choose_route
+from zeropp_jax._wire import payload_bytes
 
 _PATH = "model"
 _WIDTH_PER_LAYER = 64
@@ -167,11 +168,11 @@ def estimate_leaf(
 def _gathered(route: Route) -> int:
     """What a device receives from other nodes in one gather."""
     layout = route.layout
-    return (layout.parts[1] - 1) * route.weights.row_bytes(math.prod(layout.shard_shape))
+    return (layout.parts[1] - 1) * payload_bytes(route.weights, math.prod(layout.shard_shape))
 
 
 def _reduced(route: Route) -> int:
     """The same in one reduction: the terms of its piece, and the sums of its shard's copies."""
     size, copies = route.piece_size, route.layout.copies[1]
-    terms = (route.grid.nodes - 1) * route.cross_node.row_bytes(size)
-    return terms + (copies - 1) * returning(route.cross_node).row_bytes(size)
+    terms = (route.grid.nodes - 1) * payload_bytes(route.cross_node, size)
+    return terms + (copies - 1) * payload_bytes(returning(route.cross_node), size)

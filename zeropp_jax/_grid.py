@@ -69,6 +69,12 @@ class Grid:
     def platform(self) -> str:
         return self.mesh.devices.flat[0].platform
 
+    @property
+    def is_torus(self) -> bool:
+        """Whether a node is a TPU slice, where an all-to-all costs several reduce-scatters."""
+        device = self.mesh.abstract_mesh.abstract_device
+        return device is not None and device.platform == "tpu" and self.local_size > 1
+
     @functools.cached_property
     def auto_mesh(self) -> Mesh:
         """The mesh with Auto axes only, on which this package does its own work."""

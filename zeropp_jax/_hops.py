@@ -12,6 +12,7 @@ If both of its hops have the Hadamard transform, a gradient stays transformed at
 
 import dataclasses
 import enum
+import functools
 import math
 from typing import Self
 
@@ -26,7 +27,7 @@ from pallas_kernels._rows import Cut, Rows
 from zeropp_jax._codec import Codec, CodecPair
 from zeropp_jax._grid import Axes, Grid
 from zeropp_jax._layout import Layout
-from zeropp_jax._wire import Format, Packed, Plain, between, sum_and_recode
+from zeropp_jax._wire import Format, Packed, Plain, between, send, sum_and_recode
 
 
 class Level(enum.IntEnum):
@@ -139,12 +140,15 @@ def make_route(
     def gradient_format(codec: Codec | None, peers: int) -> Format:
         return wire_format(codec, peers > 1, (reduce_dtype or dtype) if peers > 1 else sum_dtype)
 
+    inside = gradient_format(in_node, grid.local_size)
+    if grid.is_torus:  # The collective sums in the dtype that travels.
+        inside = Plain(jnp.dtype(reduce_dtype or sum_dtype), scattered=True)
     return Route(
         layout,
         dtype,
         sum_dtype,
         weights=wire_format(codec, layout.parts != (1, 1), dtype),
-        in_node=gradient_format(in_node, grid.local_size),
+        in_node=inside,
         cross_node=gradient_format(cross_node, grid.nodes),
     )
 
@@ -174,11 +178,11 @@ def gather_encoded(value: jax.Array, route: Route, start: Level, stop: Level) ->
     layout, grid = route.layout, route.grid
     if start < Level.NODE <= stop and layout.node_dim is not None:
         with jax.named_scope("weights_cross_node"), set_xla_metadata(is_pipelineable=True):
-            value = lax.all_gather(value[0], grid.node, tiled=True)[None]
+            value = send(lambda x: lax.all_gather(x, grid.node, tiled=True), value[0])[None]
     if start < Level.DEVICE <= stop and layout.local_dim is not None:
         first = layout.node_dim is None
         with jax.named_scope("weights_in_node"), set_xla_metadata(is_pipelineable=first):
-            value = lax.all_gather(value, grid.local, tiled=True)
+            value = send(lambda x: lax.all_gather(x, grid.local, tiled=True), value)
     return value
 
 
@@ -217,6 +221,8 @@ def exchange_across(wire: jax.Array, grid: Grid) -> jax.Array:
 def _exchange_inside(gradient: jax.Array, route: Route) -> jax.Array:
     wire = _encode_pieces(gradient, route, route.in_node)
     with jax.named_scope("gradients_in_node"):
+        if isinstance(route.in_node, Plain) and route.in_node.scattered:
+            return _reduce_scatter(wire, route.grid.inside, route.in_node.dtype)
         return _exchange(wire, route.grid.inside)
 
 
@@ -242,7 +248,16 @@ def _encode_weights(leaf: jax.Array, layout: Layout, weights: Format) -> jax.Arr
 
 def _exchange(wire: jax.Array, axes: Axes) -> jax.Array:
     """Sends entry i to device i. Unlike a reduce-scatter, this leaves the sum to float32."""
-    return wire if len(wire) == 1 else lax.all_to_all(wire, axes, 0, 0, tiled=True)
+    if len(wire) == 1:
+        return wire
+    return send(lambda x: lax.all_to_all(x, axes, 0, 0, tiled=True), wire, parts=len(wire))
+
+
+def _reduce_scatter(wire: jax.Array, axes: Axes, dtype: jnp.dtype) -> jax.Array:
+    """Gives device i the sum of all devices' entries i, as a stack of one term."""
+    terms = wire.view(dtype)
+    total = send(lambda x: lax.psum_scatter(x, axes, tiled=True), terms, parts=len(terms))
+    return total.view(wire.dtype)
 
 
 @jax.named_scope("gradients_encode")
@@ -282,7 +297,8 @@ def _sum_to_shard(wire: jax.Array, route: Route, form: Format) -> jax.Array:
                 wire = form.encode(piece, rows)
             with jax.named_scope("gradients_to_copies"):
                 # The sender decodes its own piece too, so that all copies stay the same.
-                wire = lax.all_gather(wire, axes, to="invarying")[None]
+                wire = send(functools.partial(lax.all_gather, axis_name=axes, to="invarying"), wire)
+            wire = wire[None]
             pieces, length = route.grid.count(axes), rows.length
     shard = route.layout.shard()
     return _leaf(decode(shard.rows), shard)

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 
 from pallas_kernels._rows import Rows, pad_to
 from zeropp_jax._grid import Axes, Grid, spec_of
+from zeropp_jax._wire import send
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,8 +157,8 @@ class Layout:
     def unflatten(self, rows: jax.Array) -> jax.Array:
         if spare := self.spare_axes:
             with jax.named_scope("spare_axes"):
-                rows = lax.all_gather(rows, spare, axis=rows.ndim - 1, tiled=True)
-            rows = rows[..., : math.prod(self._layer_shape)]
+                rows = send(lambda x: lax.all_gather(x, spare, axis=x.ndim - 1), rows)
+            rows = lax.collapse(rows, -2)[..., : math.prod(self._layer_shape)]
         shards = rows.reshape(*rows.shape[:-1], *self._layer_shape)
         return jnp.moveaxis(shards, range(2, 2 + len(self.stack)), [2 + d for d in self.stack])
 

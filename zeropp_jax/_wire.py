@@ -1,6 +1,8 @@
 """Arrays as they travel. Each row is encoded by itself, and is the last axis on the wire."""
 
 import dataclasses
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,16 +10,22 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels._backend import run
-from pallas_kernels._format import DTYPES, Encoding
-from pallas_kernels._rows import Rows
+from pallas_kernels._format import ALIGNMENT, DTYPES, Encoding
+from pallas_kernels._rows import Rows, pad_to
 from zeropp_jax._codec import Codec, untransformed
 
 
 @dataclasses.dataclass(frozen=True)
 class Plain:
-    """Numbers in `dtype`, disguised as integers: XLA's CPU back end would widen bfloat16."""
+    """Numbers in `dtype`, disguised as integers: XLA's CPU back end would widen bfloat16.
+
+    Attributes:
+      dtype: What they travel in.
+      scattered: Whether a reduce-scatter sums them on the way, so that one term arrives.
+    """
 
     dtype: jnp.dtype
+    scattered: bool = False
     block_size = 1
 
     def row_bytes(self, size: int) -> int:
@@ -35,7 +43,7 @@ class Plain:
 
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """Bytes: a row's codes, padded to whole blocks, and then its scales.
+    """Bytes: a row's codes, padded to whole blocks, its scales, and zeros up to 16 bytes.
 
     On a GPU each method is one kernel, which reads or writes the rows where they lie.
     """
@@ -80,6 +88,24 @@ class Packed:
 Format = Plain | Packed
 
 
+def send(
+    collective: Callable[[jax.Array], jax.Array], wire: jax.Array, parts: int = 1
+) -> jax.Array:
+    """`collective(wire)`, in which each peer gets one of `parts` and a multiple of 16 bytes.
+
+    Packed rows have such a size already. Others are padded on their last axis, if they need it.
+    """
+    if wire.size * wire.dtype.itemsize // parts % ALIGNMENT == 0:
+        return collective(wire)
+    length, unit = wire.shape[-1], ALIGNMENT // wire.dtype.itemsize
+    return collective(pad_to(wire, length + -length % unit))[..., :length]
+
+
+def payload_bytes(form: Format, size: int) -> int:
+    """What `send` gives a peer for one row of `size` numbers."""
+    return math.ceil(form.row_bytes(size) / ALIGNMENT) * ALIGNMENT
+
+
 def between(source: Format, target: Format) -> tuple[Format, Format]:
     """How to decode one hop and encode the next: a transform that both have stays in place."""
     match source, target:
@@ -96,13 +122,13 @@ def sum_and_recode(
     That is one kernel if the codecs differ only in their bits.
     """
     source, target = between(source, target)
+    rows = Rows.last_axis((*wire.shape[1:-1], length))
     if (
         isinstance(source, Packed)
         and isinstance(target, Packed)
         and dataclasses.replace(source.codec, bits=target.codec.bits) == target.codec
     ):
-        return source._run("requantize_sum", (wire,), bits=target.codec.bits)[0]
-    rows = Rows.last_axis((*wire.shape[1:-1], length))
+        return source._run("requantize_sum", (wire,), rows=rows, bits=target.codec.bits)[0]
     return target.encode(source.decode_sum(wire, rows, dtype), rows)
 
 

@@ -165,7 +165,8 @@ def _axes(axis_name: str | Axes) -> Axes:
 
 
 def _grid(axes: Axes, node_axis: str) -> Grid:
-    manual = jax.sharding.get_abstract_mesh().manual_axes
+    enclosing = jax.sharding.get_abstract_mesh()
+    manual = enclosing.manual_axes
     inside = [axis for axis in axes if axis != node_axis]
     if not axes or not set(axes) <= set(manual):
         raise ValueError(
@@ -176,7 +177,8 @@ def _grid(axes: Axes, node_axis: str) -> Grid:
         raise ValueError(
             f"axis_name={axes} must be node_axis={node_axis!r}, one axis inside the node, or both."
         )
-    mesh = jax.sharding.AbstractMesh(tuple(map(lax.axis_size, axes)), axes)
+    sizes, device = tuple(map(lax.axis_size, axes)), enclosing.abstract_device
+    mesh = jax.sharding.AbstractMesh(sizes, axes, abstract_device=device)
     return Grid(mesh, node_axis if node_axis in axes else None, next(iter(inside), None))
 
 
