@@ -9,10 +9,12 @@ import pytest
 
 import zeropp_jax as zpp
 from commands import free_port
+from zeropp_jax import initialize  # Now, while JAX's own function is still there to inspect.
 
 RANKS = "MASTER_ADDR=head MASTER_PORT=7 WORLD_SIZE=4 RANK=3"
 SLURM = "SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 SLURM_LOCALID=1 SLURM_STEP_NUM_NODES="
 MPI = "OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_LOCAL_RANK=1"
+EIGHT = "CUDA_VISIBLE_DEVICES=0,1,2,3,4,5,6,7"
 TPU = "TPU_ML_PLATFORM=JAX"
 FOURTH = dict(num_processes=4, process_id=3)
 EXPLICIT = FOURTH | dict(coordinator_address="head:7", cluster_detection_method="deactivate")
@@ -25,9 +27,9 @@ def joined(monkeypatch):
     def join(variables, **overrides):
         calls = []
         with monkeypatch.context() as patch:
-            patch.setattr(os, "environ", dict(word.split("=") for word in variables.split()))
+            patch.setattr(os, "environ", dict(word.split("=", 1) for word in variables.split()))
             patch.setattr(jax.distributed, "initialize", lambda **settings: calls.append(settings))
-            zpp.initialize(**overrides)
+            initialize(**overrides)
         return calls
 
     return join
@@ -59,7 +61,25 @@ def test_a_process_that_is_alone_opens_no_socket(joined, monkeypatch, variables)
     ("variables", "want"),
     [
         (RANKS, EXPLICIT),
-        (f"{RANKS} {SLURM}2 {MPI}", EXPLICIT),
+        (f"{RANKS} {SLURM}2 {MPI}", EXPLICIT | SECOND),
+        (f"{RANKS} {SLURM}2 LOCAL_WORLD_SIZE=1", EXPLICIT),
+        (f"{RANKS} {SLURM}2 SLURM_STEP_NUM_TASKS=2 LOCAL_RANK=1", EXPLICIT | SECOND),
+        (f"{RANKS} {SLURM}4 LOCAL_RANK=0 {EIGHT}", EXPLICIT | ALL),
+        (f"{RANKS} {SLURM}2 {EIGHT}", EXPLICIT | SECOND),
+        (f"RANK=3 WORLD_SIZE=4 {SLURM}2", BY_SLURM | SECOND),
+        (f"{SLURM}2 SLURM_GPUS_PER_TASK=1 {EIGHT}", BY_SLURM | SECOND),
+        (f"{SLURM}2 SLURM_GPUS_PER_TASK=1 SLURM_GPU_BIND=none", BY_SLURM | SECOND),
+        (f"{SLURM}2 SLURM_GPUS_PER_TASK=a100:2 {EIGHT}", BY_SLURM | {"local_device_ids": [2, 3]}),
+        *(
+            (f"{SLURM}2 {asked} CUDA_VISIBLE_DEVICES=2,3", BY_SLURM | ALL)
+            for asked in (
+                "SLURM_TRES_PER_TASK=gres/gpu:2",
+                "SLURM_TRES_PER_TASK=cpu=8,gres/gpu=2",
+                "SLURM_TRES_PER_TASK=gres:gpu:a100:2,cpu:8",
+                "SLURM_GPU_BIND=verbose,per_task:2",
+            )
+        ),
+        (f"{SLURM}2 SLURM_TRES_PER_TASK=cpu=8 {EIGHT}", BY_SLURM | SECOND),
         (f"{RANKS} LOCAL_RANK=1", EXPLICIT | SECOND),
         (f"{RANKS} LOCAL_RANK=1 CUDA_VISIBLE_DEVICES=5", EXPLICIT | ALL),
         (f"{RANKS} LOCAL_RANK=1 JAX_LOCAL_DEVICE_IDS=2,3", EXPLICIT),
@@ -111,6 +131,7 @@ def test_overrides_win(joined):
         (f"{RANKS} RANK=one", {}, "RANK is 'one'"),
         (f"{RANKS} RANK=4", {}, "process_id=4 .* 4 processes"),
         (f"{RANKS} MASTER_PORT=70000", {}, "'head:70000' is not valid"),
+        (f"{RANKS} LOCAL_RANK=3 CUDA_VISIBLE_DEVICES=0,1", {}, "means GPU 3 .* sees 2"),
         (MPI, {}, "set MASTER_ADDR .* or install mpi4py"),
         ("", {"timeout": 3}, "timeout=3 is no argument"),
     ],

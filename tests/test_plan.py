@@ -26,6 +26,7 @@ class Device:
     platform: str
     process_index: int
     slice_index: int
+    partition_index: int | None = None
 
 
 @pytest.mark.parametrize(
@@ -44,6 +45,12 @@ def test_what_a_node_is_on_each_platform(monkeypatch, platform, processes, slice
         Device(i, platform, *pair) for i, pair in enumerate(zip(processes, slices, strict=True))
     ]
     assert [[device.id for device in node] for node in zpp.make_mesh(devices=devices)] == want
+
+
+def test_the_partition_index_comes_before_the_slice_index(monkeypatch):
+    monkeypatch.setattr(_mesh, "Mesh", lambda grid, *_, **__: grid)
+    devices = [Device(i, "gpu", i, slice_index=0, partition_index=i % 2) for i in range(4)]
+    assert [[x.id for x in node] for node in zpp.make_mesh(devices=devices)] == [[0, 2], [1, 3]]
 
 
 def test_bad_devices_are_refused():

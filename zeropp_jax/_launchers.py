@@ -1,12 +1,16 @@
 """Reads, from environment variables alone, which launcher started this process and as what."""
 
 import os
+import re
+from collections.abc import Callable
 from typing import Any
 
 from zeropp_jax import _contract
 
 # Arguments for `jax.distributed.initialize`.
 Settings = dict[str, Any]
+# As in `cpu=4,gres/gpu:a100=2`. Slurm's versions differ in the separators.
+_GPUS_IN_TRES = re.compile(r"gres[/:]gpu(?::[^,:=]+)?[:=](\d+)(?:,|$)")
 
 
 def detect() -> Settings | None:
@@ -14,12 +18,8 @@ def detect() -> Settings | None:
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         size, read = number("WORLD_SIZE"), _ranks
-    elif "OMPI_COMM_WORLD_SIZE" in env:
-        size, read = number("OMPI_COMM_WORLD_SIZE"), _open_mpi
-    elif "PMI_SIZE" in env and env["PMI_SIZE"] != env.get("SLURM_STEP_NUM_TASKS"):
-        size, read = number("PMI_SIZE"), _hydra
-    elif "SLURM_STEP_NUM_TASKS" in env:  # A batch script outside `srun` has no step.
-        size, read = number("SLURM_STEP_NUM_TASKS"), _slurm
+    elif scheduled := _scheduled():
+        size, read = scheduled
     elif method := _tpu_method():
         return {"cluster_detection_method": method}
     elif number("WORLD_SIZE", 1) > 1:  # Half a launch is an error, not a reason to train alone.
@@ -43,15 +43,29 @@ def number(variable: str, default: int | None = None) -> int:
     return int(text)
 
 
-def _ranks() -> Settings:
-    """`zeropp launch`, Azure ML and torchrun."""
+def _scheduled() -> tuple[int, Callable[[], Settings]] | None:
+    """How many processes MPI or Slurm has started, and what reads its settings."""
     env = os.environ
+    if "OMPI_COMM_WORLD_SIZE" in env:
+        return number("OMPI_COMM_WORLD_SIZE"), _open_mpi
+    if "PMI_SIZE" in env and env["PMI_SIZE"] != env.get("SLURM_STEP_NUM_TASKS"):
+        return number("PMI_SIZE"), _hydra
+    if "SLURM_STEP_NUM_TASKS" in env:  # A batch script outside `srun` has no step.
+        return number("SLURM_STEP_NUM_TASKS"), _slurm
+    return None
+
+
+def _ranks() -> Settings:
+    """`zeropp launch`, Azure ML and torchrun, or a wrapper that gives their names to a task's."""
+    env, size = os.environ, number("WORLD_SIZE")
     settings: Settings = {"process_id": number("RANK")} if "RANK" in env else {}
     if _contract.HEARTBEAT in env:
         settings["heartbeat_timeout_seconds"] = number(_contract.HEARTBEAT)
-    has_host = number("LOCAL_WORLD_SIZE", 0) == 1
-    has_host = has_host or number("WORLD_SIZE") == number("AZUREML_NODE_COUNT", 0)
-    return settings | ({} if has_host or "LOCAL_RANK" not in env else _gpus("LOCAL_RANK"))
+    if number("LOCAL_WORLD_SIZE", 0) == 1 or size == number("AZUREML_NODE_COUNT", 0):
+        return settings
+    if (scheduled := _scheduled()) and scheduled[0] == size:  # It knows who shares this host.
+        return scheduled[1]() | settings
+    return settings | (_gpus("LOCAL_RANK") if "LOCAL_RANK" in env else {})
 
 
 def _open_mpi() -> Settings:
@@ -70,8 +84,23 @@ def _hydra() -> Settings:
 
 def _slurm() -> Settings:
     has_host = number("SLURM_STEP_NUM_TASKS") == number("SLURM_STEP_NUM_NODES")
-    gpus = _gpus(None if has_host or "SLURM_GPUS_PER_TASK" in os.environ else "SLURM_LOCALID")
+    gpus = _gpus(None) if has_host else _gpus_of_task()
     return {"cluster_detection_method": "slurm", "process_id": number("SLURM_PROCID")} | gpus
+
+
+def _gpus_of_task() -> Settings:
+    """Slurm shows a task only the GPUs that were asked for it, unless binding is off."""
+    env = os.environ
+    binding = f"{env.get('SLURM_GPU_BIND', '')},{env.get('SLURM_TRES_BIND', '')}"
+    asked = (
+        re.search(r"(\d+)$", env.get("SLURM_GPUS_PER_TASK", ""))
+        or _GPUS_IN_TRES.search(env.get("SLURM_TRES_PER_TASK", ""))
+        or re.search(r"per_task:(\d+)", binding)
+    )
+    if not asked:
+        return _gpus("SLURM_LOCALID")
+    is_shared = "CUDA_VISIBLE_DEVICES" in env or "none" in binding
+    return _gpus("SLURM_LOCALID" if is_shared else None, int(asked[1]))
 
 
 def _tpu_method() -> str | None:
@@ -95,10 +124,20 @@ def _master() -> Settings:
     return {"coordinator_address": f"[{host}]:{port}" if ":" in host else f"{host}:{port}"}
 
 
-def _gpus(local_rank: str | None) -> Settings:
-    """The GPU that a variable numbers, for a process that shares them. Else all that it sees."""
+def _gpus(local_rank: str | None, count: int = 1) -> Settings:
+    """The GPUs that a variable numbers, for a process that shares them. Else all that it sees."""
     if os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         return {}
-    sees_one = "," not in os.environ.get("CUDA_VISIBLE_DEVICES", ",")
-    # Left to itself, JAX would take one GPU even for a process that has the whole host.
-    return {"local_device_ids": [] if local_rank is None or sees_one else [number(local_rank)]}
+    text = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = None if text is None else len(_contract.listed_gpus(text))
+    if local_rank is None or (visible is not None and visible <= count):
+        # Left to itself, JAX would take one GPU even for a process that has the whole host.
+        return {"local_device_ids": []}
+    own = range(number(local_rank) * count, (number(local_rank) + 1) * count)
+    if visible is not None and own.stop > visible:
+        raise ValueError(
+            f"{local_rank}={number(local_rank)} means GPU {own[-1]} of this host, but the process "
+            f"sees {visible} (CUDA_VISIBLE_DEVICES={text}): start one process for each host or for "
+            "each GPU, or choose with JAX_LOCAL_DEVICE_IDS."
+        )
+    return {"local_device_ids": list(own)}

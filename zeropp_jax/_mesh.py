@@ -14,7 +14,7 @@ from zeropp_jax._cluster import check_launch
 def make_mesh(local_size: int | None = None, devices: Sequence[Any] | None = None) -> Mesh:
     """Arranges devices as a mesh with the Auto axes `("node", "local")`.
 
-    A node is a host on GPU, a slice on TPU and a process on CPU.
+    A node is a host or an NVLink domain on GPU, a slice on TPU and a process on CPU.
 
     Args:
       local_size: The number of devices in a node, to override that.
@@ -53,9 +53,11 @@ def make_mesh(local_size: int | None = None, devices: Sequence[Any] | None = Non
 
 
 def _node_of(device: Any) -> int:
-    # XLA gives the GPUs of one host one slice index, whichever processes own them. GPUs that exist
-    # only to compile for all have index 0, and one process a host.
+    # XLA gives one partition index to the GPUs that a host or an NVLink fabric joins, whichever
+    # processes own them. GPUs that exist only to compile for all have 0, and one process a host.
     runtime = getattr(getattr(device, "client", None), "runtime_type", None)
     if device.platform == "cpu" or (device.platform == "gpu" and runtime == "compile_only_runtime"):
         return device.process_index
-    return getattr(device, "slice_index", 0 if device.platform == "tpu" else device.process_index)
+    indices = (getattr(device, name, None) for name in ("partition_index", "slice_index"))
+    otherwise = 0 if device.platform == "tpu" else device.process_index
+    return next((index for index in indices if index is not None), otherwise)
