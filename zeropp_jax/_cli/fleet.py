@@ -20,11 +20,15 @@ from zeropp_jax._cli.protocol import DISCONNECTED, MARK, READY, Failure, Order
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """A script, and the command for a shell that reads it from standard input."""
+    """A script, and the command for a shell that reads it from standard input.
+
+    A `listener` gets the marked lines of standard output, and all others go to standard error.
+    """
 
     label: str
     shell: list[str]
     script: str
+    listener: Callable[[bytes], None] | None = None
 
     def show(self) -> None:
         lines = [os.fsencode(f"{text}\n") for text in (shlex.join(self.shell), self.script)]
@@ -42,7 +46,7 @@ class Member:
     def __init__(self, task: Task, events: "queue.SimpleQueue[Event]") -> None:
         self.label = task.label
         self.ready = self.done = False
-        self._events = events
+        self._events, self._listener = events, task.listener
         self._reported: Failure | None = None
         self._last_words = b""
         self._orders: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -102,14 +106,25 @@ class Member:
         self._events.put(self)
 
     def _relay(self, pipe: IO[bytes], target: int) -> None:
+        shown_on = output.STDERR if self._listener else target
         with pipe:
             for lines in output.read_lines(pipe, self._ended):
                 if target == output.STDERR:
                     lines = [self._hear(line) for line in lines]
+                else:
+                    lines = [self._tell_listener(line) for line in lines]
                 try:
-                    output.write_lines(self.label, lines, target)
+                    output.write_lines(self.label, lines, shown_on)
                 except OSError as error:
                     self._events.put(error)
+
+    def _tell_listener(self, line: bytes) -> bytes:
+        text, marked, message = line.partition(MARK)
+        if not (marked and self._listener):
+            return line
+        self._listener(message)
+        self._events.put(self)
+        return text
 
     def _hear(self, line: bytes) -> bytes:
         text, marked, message = line.partition(MARK)
@@ -127,7 +142,8 @@ class Member:
         return text
 
 
-# A member with news, a signal that this process got, or why output could not be passed on.
+# A member with news, a signal that this process got, a long silence (`TimeoutError`), or why output
+# could not be passed on.
 Event = Member | signal.Signals | OSError
 
 
@@ -135,6 +151,8 @@ def describe(event: signal.Signals | OSError) -> tuple[int, str]:
     """The exit status and the message of a command that this has stopped."""
     if not isinstance(event, OSError):
         return 128 + event, f"stopped by {event.name}"
+    if isinstance(event, TimeoutError):
+        return 1, str(event)
     status = 128 + signal.SIGPIPE if isinstance(event, BrokenPipeError) else 1
     return status, f"stopped, since its output cannot be written: {event.strerror}"
 
@@ -165,18 +183,24 @@ class Fleet:
         for member in self.members:
             member.send(order)
 
-    def events(self, seconds: float = math.inf) -> Iterator[Event]:
+    def events(self, seconds: float = math.inf, patience: float = math.inf) -> Iterator[Event]:
         """What happens until all members have ended, or time is up."""
-        deadline = time.monotonic() + seconds
+        heard = time.monotonic()
+        deadline = heard + seconds
         while (self._running or not self._events.empty()) and (
             left := deadline - time.monotonic()
         ) > 0:
-            with contextlib.suppress(queue.Empty):
+            try:
                 # A signal that another thread catches is handled only when this one wakes.
                 event = self._events.get(timeout=min(left, 0.2))
-                if isinstance(event, Member) and event.done:
-                    self._running.discard(event)
-                yield event
+            except queue.Empty:
+                if time.monotonic() < heard + patience:
+                    continue
+                event = TimeoutError(f"nothing happened for {patience} s")
+            if isinstance(event, Member) and event.done:
+                self._running.discard(event)
+            heard = time.monotonic()
+            yield event
 
     def _close(self) -> None:
         for closing in [_start(member.close) for member in self.members]:

@@ -1,8 +1,9 @@
 """Runs supervised tasks as one job, which ends everywhere when it fails anywhere."""
 
+import math
 import signal
-import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from zeropp_jax._cli.fleet import Event, Fleet, Member, Task, describe
 from zeropp_jax._cli.protocol import INTERRUPT, KILL, START, STOP, Order
@@ -13,12 +14,26 @@ _SLACK_SECONDS = 2
 _SETTLE_SECONDS = 1
 
 
-def run(tasks: Sequence[Task], grace: int) -> int:
-    """The job's exit status. `grace` is the seconds that it has to end after SIGTERM."""
+class Trouble(NamedTuple):
+    """Why a job was stopped, with the exit status for that."""
+
+    status: int
+    message: str
+    cause: Event
+
+
+def run(tasks: Sequence[Task], grace: int, patience: float = math.inf) -> Trouble | None:
+    """Gives `None` if the job succeeds.
+
+    Args:
+      tasks: One for each host.
+      grace: The seconds that it has to end after SIGTERM.
+      patience: The seconds that may pass without news from any host.
+    """
     with Fleet(tasks) as fleet:
-        cause = _first_trouble(fleet)
+        cause = _first_trouble(fleet, patience)
         if cause is None:
-            return 0
+            return None
         if isinstance(cause, Member):
             cause = _culprit(fleet, cause)
         orders: dict[Event, Order] = {
@@ -31,13 +46,12 @@ def run(tasks: Sequence[Task], grace: int) -> int:
         status, message = cause.failure.status, f"{cause.label} failed first: {cause.failure}"
     else:
         status, message = describe(cause)
-    print(f"zeropp launch: {message}", file=sys.stderr)
-    return status
+    return Trouble(status, message, cause)
 
 
-def _first_trouble(fleet: Fleet) -> Event | None:
+def _first_trouble(fleet: Fleet, patience: float) -> Event | None:
     waiting = set(fleet.members)
-    for event in fleet.events():
+    for event in fleet.events(patience=patience):
         if not isinstance(event, Member) or event.failure:
             return event
         if event in waiting and not event.ready:  # Say, a login that runs a command of its own.

@@ -4,10 +4,12 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from zeropp_jax._cli import estimate, export, hostfile, launch, ssh
+from zeropp_jax._cli import check, estimate, export, hostfile, launch, ssh
 from zeropp_jax._cli.arguments import Parser
 
-_COMMANDS = dict(launch=launch, ssh=ssh, hostfile=hostfile, estimate=estimate, export=export)
+_COMMANDS = dict(
+    launch=launch, check=check, ssh=ssh, hostfile=hostfile, estimate=estimate, export=export
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

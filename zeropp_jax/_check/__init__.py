@@ -1,0 +1,1 @@
+"""What `zeropp check` runs on each host."""
