@@ -20,7 +20,7 @@ define environment
 	fi
 endef
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint gpu-check
 
 demo:
 	$(call environment,.venv-demo,examples$(if $(EXTRAS),,$(GPU_EXTRA)))
@@ -39,3 +39,7 @@ lint:
 	.venv-test/bin/python -m ruff check
 	.venv-test/bin/python -m ruff format --check
 	.venv-test/bin/python -m mypy
+
+# This one installs nothing: PYTHON must have JAX for the GPU, and the `examples` extra's packages.
+gpu-check:
+	"$$PYTHON" benchmarks/gpu_check.py

@@ -53,10 +53,10 @@ def lower(zero: zpp.Zero, model: GPT, microbatches: int = 1, rows: int = 1) -> j
     return _lower(gradient, zero.shard_optimizer(OPTIMIZER), state, tokens)
 
 
-def lower_plain(zero: zpp.Zero, model: GPT, *, pinned: bool) -> jax.stages.Lowered:
+def lower_plain(zero: zpp.Zero, model: GPT, *, pinned: bool, rows: int = 1) -> jax.stages.Lowered:
     """Plain `jit` FSDP: only the shardings are the plan's."""
     loss = functools.partial(plain_loss, model, by_rows(zero) if pinned else None)
-    return _lower(jax.value_and_grad(loss), OPTIMIZER, *arguments(zero, model))
+    return _lower(jax.value_and_grad(loss), OPTIMIZER, *arguments(zero, model, rows))
 
 
 def _lower(gradient: Callable[..., Any], tx: Any, state: Any, tokens: Any) -> jax.stages.Lowered:

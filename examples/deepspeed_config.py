@@ -12,7 +12,7 @@ import zeropp_jax as zpp
 
 def load(
     args: argparse.Namespace, mesh: jax.sharding.Mesh, schedule: optax.Schedule
-) -> zpp.DeepSpeedConfig:
+) -> "zpp.DeepSpeedConfig":
     """A config without an optimizer gets AdamW, and one without a scheduler too gets `schedule`."""
     auto: dict[str, Any] = {
         "train_batch_size": args.batch_size,
@@ -37,6 +37,7 @@ def load(
         auto=auto,
         ignore=args.ignore,
         force_codecs=args.force_codecs,
+        implementation=args.implementation,
     )
     config = read()
     if config.optimizer is None:

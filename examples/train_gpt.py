@@ -40,6 +40,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--ignore", action="append", default=[], metavar="KEY", help="of that file; repeatable")
     add("--force-codecs", action="store_true", help="quantize even where nothing has to travel")
+    add("--implementation", help="of the codecs, such as xla (default: by the device)")
     add("--local-size", type=positive, help="devices in a node (default: those of a host)")
     add("--steps", type=positive, default=500, help="default: %(default)s")
     add("--batch-size", type=positive, help="rows in all (default: 32, or the next that fits)")
@@ -51,6 +52,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--seed", type=int, default=0, help="default: %(default)s")
     add("--checkpoints", metavar="FOLDER", help="save there, and resume from there")
     add("--save-every", type=positive, default=100, help="steps (default: %(default)s)")
+    add("--sample", type=positive, default=200, help="bytes to write at the end (default: 200)")
+    add("--loss-file", type=Path, metavar="FILE", help="write each step's loss there, at the end")
     args = parser.parse_args()
     if args.width % HEAD_SIZE:
         parser.error(f"--width {args.width} is not a multiple of {HEAD_SIZE}, the size of a head")
@@ -59,8 +62,10 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def sample(zero: zpp.Zero, model: GPT, params: optax.Params, prompt: np.ndarray) -> str:
-    """Continues `prompt`, which fills the model's context, by 200 bytes."""
+def sample(
+    zero: zpp.Zero, model: GPT, params: optax.Params, prompt: np.ndarray, length: int
+) -> str:
+    """Continues `prompt`, which fills the model's context, by `length` bytes."""
 
     everywhere = jax.NamedSharding(zero.mesh, jax.P())
 
@@ -71,7 +76,7 @@ def sample(zero: zpp.Zero, model: GPT, params: optax.Params, prompt: np.ndarray)
         return jax.random.categorical(key, logits.astype(jnp.float32) / 0.7)
 
     tokens = prompt.tolist()
-    for key in jax.random.split(jax.random.key(0), 200):
+    for key in jax.random.split(jax.random.key(0), length):
         tokens.append(int(next_token(params, np.array(tokens[-model.context :]), key)))
     return bytes(tokens[len(prompt) :]).decode(errors="replace")
 
@@ -94,7 +99,7 @@ def train(args: argparse.Namespace) -> None:
 
     recipe, config = RECIPES[args.recipe or "default"], None
     if args.deepspeed_config is None:
-        zero = recipe.plan(mesh, force_codecs=args.force_codecs)
+        zero = recipe.plan(mesh, force_codecs=args.force_codecs, implementation=args.implementation)
         chain = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
         tx: Any = zero.shard_optimizer(chain)
     else:
@@ -125,6 +130,7 @@ def train(args: argparse.Namespace) -> None:
         params = optax.apply_updates(params, updates)
         return params, opt_state, recipe.refresh(zero, copy, params), loss
 
+    losses = {}
     data = zip(range(done + 1, args.steps + 1), draw(training, seed=rng), strict=False)
     with tqdm(
         data,
@@ -137,6 +143,8 @@ def train(args: argparse.Namespace) -> None:
         for i, batch in progress:
             sharded = zero.shard_batch(own_rows(batch))
             params, opt_state, copy, loss = step(params, opt_state, copy, sharded)
+            if args.loss_file:
+                losses[i] = loss
             if copy and copy.stale:
                 copy = zero.init_weight_copy(params)
             if (i - done) % 10 == 1:  # Reading the loss waits for the devices.
@@ -151,11 +159,13 @@ def train(args: argparse.Namespace) -> None:
                     sys.exit(128 + signal.SIGTERM)
     if checkpoints:
         checkpoints.close()
+    if args.loss_file and jax.process_index() == 0:
+        args.loss_file.write_text("".join(f"{i} {float(loss)}\n" for i, loss in losses.items()))
 
     evaluate = jax.jit(zero.wrap(model.loss), compiler_options=zero.compiler_options)
     loss = np.mean([float(evaluate(params, batch)) for batch in held_out])
     say(f"\nValidation loss: {loss:.4f} nats a byte (guessing gives {np.log(256):.4f})")
-    say(f"\nSample:\n{sample(zero, model, params, validation[: args.context])}")
+    say(f"\nSample:\n{sample(zero, model, params, validation[: args.context], args.sample)}")
 
 
 if __name__ == "__main__":
