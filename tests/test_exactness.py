@@ -33,6 +33,10 @@ def language_model(params, batch):
     return jnp.sum(losses * batch["mask"]) / jnp.sum(batch["mask"])
 
 
+def meshes(quick):
+    return [x if x == quick else pytest.param(x, marks=pytest.mark.slow) for x in MESHES]
+
+
 @functools.cache
 def language_model_case():
     rng = np.random.default_rng(0)
@@ -48,7 +52,7 @@ def language_model_case():
 
 
 @pytest.mark.parametrize("plan", EXACT_PLANS)
-@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize("mesh", meshes(quick="2x4"))
 def test_a_language_model(mesh, plan):
     params, batch, want = language_model_case()
     zero = zpp.Zero(mesh_of(mesh), min_shard_size=64, strict=True, **EXACT_PLANS[plan])
@@ -62,7 +66,7 @@ def odd_shapes(params, x):
 
 
 @pytest.mark.parametrize("plan", EXACT_PLANS)
-@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize("mesh", meshes(quick="3x2"))
 def test_leaves_that_nothing_divides(mesh, plan):
     params = normal({"scalar": (), "three": (3,), "matrix": (7, 13), "long": (2305,)})
     x = normal((24, 2305), seed=1, scale=0.1)

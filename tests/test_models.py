@@ -9,6 +9,7 @@ import models
 from helpers import mesh_of
 from zoo import MODELS
 
+pytestmark = pytest.mark.slow
 PAGE = (Path(__file__).parents[1] / "docs/models.md").read_text("utf-8")
 
 
@@ -18,7 +19,6 @@ def test_gradients_are_one_devices(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.slow
 def test_the_step_sends_at_most_13_bits_and_what_the_docs_say(name):
     bits, activations = models.cross_node_bits(name, mesh_of())
     sorts_across_devices = name == "Dropless experts"

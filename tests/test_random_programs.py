@@ -32,7 +32,10 @@ SETUPS = [
 
 
 @pytest.mark.filterwarnings("ignore::zeropp_jax.FallbackWarning")
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    "seed",
+    [x if x in SEEDS[: len(SETUPS)] else pytest.param(x, marks=pytest.mark.slow) for x in SEEDS],
+)
 @pytest.mark.parametrize("microbatches", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_random_program(seed, microbatches):
     mesh, devices, axes = SETUPS[seed % len(SETUPS)]()
