@@ -81,7 +81,7 @@ def test_the_checkpoint_page_restores_under_another_plan(tmp_path, monkeypatch):
     assert restored.sharding.mesh == variables["other"].mesh
 
 
-@pytest.mark.parametrize("command", ["launch", "ssh", "hostfile", "estimate", "export"])
+@pytest.mark.parametrize("command", ["launch", "check", "ssh", "hostfile", "estimate", "export"])
 def test_the_command_reference_names_every_option(capsys, command):
     with pytest.raises(SystemExit):
         main([command, "--help"])
