@@ -62,10 +62,8 @@ class _Loop:
         call, grid = self._call, self._grid
         with automatic(grid):
             shares = self._split.shares(self._options.weight)
-        (shares,) = call.spoiled([typed(grid, shares, jax.P())])
         sinks, empty, weights = jax.vjp(self._prepare, call.trained, has_aux=True)
         with automatic(grid):
-            shares = untyped(grid, shares)
             inputs = {("rest", i): untyped(grid, x) for i, x in enumerate(self._arguments.rest)}
             inputs |= {x: weights[x[1]].master for x in self._targets if x and x[0] == "weights"}
             turns = jnp.arange(self._options.count), shares, self._split.stacks
@@ -82,7 +80,7 @@ class _Loop:
         stacked = {i for i, x in enumerate(outputs) if x is not None}
         outputs = self._program.typed([*results, *state], call.masters(call.trained), stacked)
         results, state = self._arguments.separate(outputs)
-        out = self._arguments.result(call.spoiled(results))
+        out = self._arguments.result(results)
         return typed(grid, loss, jax.P()), out, state, gradients
 
     def _prepare(self, trained: list[jax.Array]) -> tuple[Any, list[Weight]]:

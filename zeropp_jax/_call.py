@@ -108,7 +108,7 @@ class Call:
             ]
             results, _ = given(cast, given.batch, given.rest)
         results, state = given.separate(results)
-        return given.result(self.spoiled(results)), state
+        return given.result(results), state
 
     def masters(self, trained: Sequence[Any]) -> list[jax.Array]:
         """For each leaf, the array that gradients go to, or that a frozen one is read from."""
@@ -130,11 +130,6 @@ class Call:
         assert self.program is not None
         leaves = ((i, master, self.leaves[i]) for i, master in masters)
         return self.program.weights({i: (m, x.route, x.timing, x.copy) for i, m, x in leaves})
-
-    def spoiled(self, results: list[jax.Array]) -> list[jax.Array]:
-        """`results`, or NaN if the weight copy is stale."""
-        copied = {leaf.path: leaf.array for leaf in self.leaves if leaf.copy is not None}
-        return _copy.spoil_if_stale(self.plan, self._copy, copied, results) if copied else results
 
     def _trace(self) -> Program:
         plan, given = self.plan, self.arguments
