@@ -5,6 +5,10 @@ import fnmatch
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from zeropp_jax._grid import Axes, Grid
 from zeropp_jax._layout import Layout
@@ -23,6 +27,8 @@ class Rule:
       dim: The dimension to split. `None` leaves the choice open.
       quantize: `False` sends the leaf and its gradient uncompressed. `True` applies the plan's
         codecs even below `min_shard_size`. `None` leaves the choice open.
+      dtype: The leaf's compute dtype, in place of the plan's. With float32 nothing rounds it: it
+        is not quantized unless a rule says so, and its gradient travels in float32 too.
 
     Example:
       >>> import zeropp_jax as zpp
@@ -34,6 +40,7 @@ class Rule:
     _: dataclasses.KW_ONLY
     dim: int | None = None
     quantize: bool | None = None
+    dtype: DTypeLike | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.pattern, str) or not self.pattern:
@@ -42,15 +49,28 @@ class Rule:
             raise ValueError(f"dim={self.dim!r} is no dimension: use an integer or None.")
         if self.quantize is not None and not isinstance(self.quantize, bool):
             raise ValueError(f"quantize={self.quantize!r} is not valid: use True, False or None.")
-        if self.dim is None and self.quantize is None:
-            raise ValueError(f"The rule for {self.pattern!r} does nothing: set dim or quantize.")
+        if self.dtype is not None and not is_float(self.dtype):
+            raise ValueError(
+                f"dtype={self.dtype!r} is not valid: use None, float32, bfloat16 or float16."
+            )
+        if self.dim is None and self.quantize is None and self.dtype is None:
+            raise ValueError(
+                f"The rule for {self.pattern!r} does nothing: set dim, quantize or dtype."
+            )
+
+
+def is_float(dtype: DTypeLike) -> bool:
+    try:
+        return jnp.dtype(dtype) in (jnp.float32, jnp.bfloat16, jnp.float16)
+    except TypeError:
+        return False
 
 
 def _matches(rule: Rule, path: str) -> bool:
     return fnmatch.fnmatchcase(f"/{path}/", f"*/{rule.pattern}/*")
 
 
-def ruled(rules: Sequence[Rule], path: str, setting: str) -> int | bool | None:
+def ruled(rules: Sequence[Rule], path: str, setting: str) -> Any:
     """What the rules say about one setting of one leaf."""
     values = (getattr(rule, setting) for rule in rules if _matches(rule, path))
     return next((value for value in values if value is not None), None)

@@ -16,7 +16,7 @@ from zeropp_jax._codec import WEIGHT_RECIPE, Codec, CodecPair, gradient_codecs
 from zeropp_jax._grid import Grid, check_axes
 from zeropp_jax._kept import UserSplits
 from zeropp_jax._layout import Layout
-from zeropp_jax._placement import Rule, check_rules, place, ruled, unsplit
+from zeropp_jax._placement import Rule, check_rules, is_float, place, ruled, unsplit
 from zeropp_jax._roles import CAST, Role
 from zeropp_jax._tree import PyTree, entries, named_arrays
 
@@ -97,12 +97,25 @@ class Plan:
 
     def _quantizes(self, path: str, *, small: bool) -> bool:
         ruling = ruled(self.rules, path, "quantize")
-        return not small if ruling is None else bool(ruling)
+        return not (small or self._stays_float32(path)) if ruling is None else ruling
 
-    def _compute_dtype_of(self, leaf: Any, role: Role) -> jnp.dtype:
+    def _stays_float32(self, path: str) -> bool:
+        ruling = ruled(self.rules, path, "dtype")
+        return ruling is not None and jnp.dtype(ruling) == jnp.float32
+
+    def _reduce_dtype_at(self, path: str) -> DTypeLike | None:
+        return jnp.float32 if self._stays_float32(path) else self.reduce_dtype
+
+    def _compute_dtype_at(self, path: str) -> DTypeLike | None:
+        """What a floating-point parameter is cast to, if anything."""
+        ruling = ruled(self.rules, path, "dtype")
+        return self.compute_dtype if ruling is None else ruling
+
+    def _compute_dtype_of(self, leaf: Any, role: Role, path: str = "") -> jnp.dtype:
         dtype: Any = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
         casts = role in CAST and jnp.issubdtype(dtype, jnp.floating)
-        return jnp.dtype(self.compute_dtype) if casts and self.compute_dtype is not None else dtype
+        wanted = self._compute_dtype_at(path)
+        return jnp.dtype(wanted) if casts and wanted is not None else dtype
 
     def _whole(self, path: str, leaf: Any) -> Layout:
         return unsplit(self._grid, leaf.shape, self._splits.of(path, leaf.shape))
@@ -141,7 +154,7 @@ def _check_values(plan: Plan) -> None:
     check_implementation(plan.implementation)
     for name in ("compute_dtype", "reduce_dtype"):
         dtype = getattr(plan, name)
-        require(name, dtype is None or _is_float(dtype), "None, float32, bfloat16 or float16")
+        require(name, dtype is None or is_float(dtype), "None, float32, bfloat16 or float16")
     require(
         "min_shard_size",
         type(plan.min_shard_size) is int and plan.min_shard_size >= 0,
@@ -155,13 +168,6 @@ def _check_values(plan: Plan) -> None:
     )
 
 
-def _is_float(dtype: DTypeLike) -> bool:
-    try:
-        return jnp.dtype(dtype) in (jnp.float32, jnp.bfloat16, jnp.float16)
-    except TypeError:
-        return False
-
-
 def _check_combination(plan: Plan) -> None:
     """Refuses options that could do nothing on any mesh."""
     if plan.secondary_partition and plan.stage < 3:
@@ -170,10 +176,14 @@ def _check_combination(plan: Plan) -> None:
             "whole weights already. Use stage=3 or secondary_partition=False."
         )
     if plan.stage == 0:
-        for name in ("quantized_weights", "quantized_gradients", "rules"):
-            if getattr(plan, name):
+        for name, value in dict(
+            quantized_weights=plan.quantized_weights,
+            quantized_gradients=plan.quantized_gradients,
+            rules=tuple(x for x in plan.rules if x.dtype is None or x.dim is not None),
+        ).items():
+            if value:
                 raise ValueError(
-                    f"{name}={getattr(plan, name)!r} needs stage 1, 2 or 3: stage=0 is plain data "
+                    f"{name}={value!r} needs stage 1, 2 or 3: stage=0 is plain data "
                     f"parallelism, which shards and quantizes nothing. Raise stage or drop {name}."
                 )
     if not (plan._weight_codec or any(plan._gradient_codecs)):
