@@ -2,6 +2,7 @@
 
 import atexit
 import faulthandler
+import functools
 import importlib.util
 import inspect
 import os
@@ -9,6 +10,7 @@ import sys
 from typing import Any
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 
 from zeropp_jax import _contract
 from zeropp_jax._launchers import Settings, detect, number
@@ -21,6 +23,9 @@ _NEEDED = {
 }
 _METHOD = "cluster_detection_method"
 _ARGUMENTS = inspect.signature(jax.distributed.initialize).parameters
+_CACHE_LOOKUP = "/jax/compilation_cache/compile_requests_use_cache"
+# What `initialize` has passed to JAX.
+joined: Settings = {}
 
 
 def initialize(**overrides: Any) -> None:
@@ -44,7 +49,7 @@ def initialize(**overrides: Any) -> None:
                 f"{', '.join(_ARGUMENTS)}."
             )
     if jax.distributed.is_initialized():
-        return
+        return avoid_the_cache_on_cpu()
     overrides = {name: value for name, value in overrides.items() if value is not None}
     settings: Settings = {_METHOD: "deactivate"} | (detect() or {}) | overrides
     if settings.keys() >= _NEEDED.keys() and _METHOD not in overrides:
@@ -61,6 +66,25 @@ def initialize(**overrides: Any) -> None:
     jax.distributed.initialize(**settings)
     if jax.distributed.is_initialized():
         atexit.register(_hurry_after_a_crash)  # It runs before JAX's own handler.
+        avoid_the_cache_on_cpu()
+        joined.update(settings)
+
+
+@functools.cache
+def avoid_the_cache_on_cpu() -> None:
+    """Turns the persistent compilation cache off, if the job turns out to run on CPUs.
+
+    There each process has its own key, and only process 0 writes. So it alone would load a program,
+    which saves the job no time, and can deadlock with the programs that the others have compiled.
+    Asking for the platform now would start the back end, so that is left to the first lookup.
+    """
+
+    def listen(event: str, **_: Any) -> None:
+        if event == _CACHE_LOOKUP and jax.default_backend() == "cpu" and jax.process_count() > 1:
+            jax.config.update("jax_enable_compilation_cache", False)
+            compilation_cache.reset_cache()
+
+    jax.monitoring.register_event_listener(listen)
 
 
 def check_launch() -> None:
