@@ -3,12 +3,15 @@
 import errno
 import ipaddress
 import socket
+from collections.abc import Callable
 
 DEFAULT_PORT = 29500
 # Set in every process that `zeropp launch` starts: its slots, such as "0,1", or "" for all.
 SLOTS = "ZEROPP_SLOTS"
 # Set where no launcher watches all hosts: the seconds after which JAX gives a silent process up.
 HEARTBEAT = "ZEROPP_HEARTBEAT_SECONDS"
+# Each is told why a thread is about to end the process. `zeropp launch` adds one.
+abort_listeners: list[Callable[[str], None]] = []
 
 
 def is_loopback(host: str) -> bool:

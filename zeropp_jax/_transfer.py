@@ -27,7 +27,7 @@ def is_own(grid: Grid, x: Any) -> bool:
 
 def is_seed(grid: Grid, x: Any) -> bool:
     """Whether `x` is a PRNG key of this process alone, typed or raw."""
-    return is_own(grid, x) and (_is_key(x) or (x.dtype, x.shape) == ("uint32", (2,)))
+    return is_own(grid, x) and (is_key(x) or (x.dtype, x.shape) == ("uint32", (2,)))
 
 
 def has_copies(x: Any) -> bool:
@@ -56,15 +56,7 @@ def differing(grid: Grid, arrays: Sequence[tuple[str, Any]]) -> list[str]:
         return []
     devices = list(grid.mesh.devices.flat)
     own = [_checksums(grid, x) for _, x in arrays]
-    rows = jax.make_array_from_single_device_arrays(
-        (len(devices), len(arrays)),
-        grid.sharding(jax.P(grid.mesh.axis_names)),
-        [
-            jax.device_put(np.array([[sums[device] for sums in own]], np.uint32), device)
-            for device in grid.mesh.local_devices
-        ],
-    )
-    table = np.asarray(jax.device_put(rows, grid.sharding(jax.P())))
+    table = gathered(grid, lambda device: np.array([sums[device] for sums in own], np.uint32))
 
     def agree(x: Any, checksums: np.ndarray) -> bool:
         held = {} if is_own(grid, x) else x.sharding.devices_indices_map(x.shape)
@@ -74,24 +66,34 @@ def differing(grid: Grid, arrays: Sequence[tuple[str, Any]]) -> list[str]:
     return [path for (path, x), column in zip(arrays, table.T, strict=True) if not agree(x, column)]
 
 
-def _checksums(grid: Grid, x: Any) -> dict[Any, int]:
-    if is_own(grid, x):
-        return dict.fromkeys(grid.mesh.local_devices, _checksum(_on_host(x)))
-    return {shard.device: _checksum(_on_host(shard.data)) for shard in x.addressable_shards}
+def gathered(grid: Grid, row: Callable[[Any], np.ndarray]) -> np.ndarray:
+    """Each device's row, in the mesh's order. It returns once all processes have called it."""
+    own = [jax.device_put(row(device)[None], device) for device in grid.mesh.local_devices]
+    rows = jax.make_array_from_single_device_arrays(
+        (grid.mesh.size, own[0].size), grid.sharding(jax.P(grid.mesh.axis_names)), own
+    )
+    return np.asarray(jax.device_put(rows, grid.sharding(jax.P())))
 
 
-def _checksum(host: np.ndarray) -> int:
+def checksum(x: Any) -> int:
+    host = on_host(x)
     return zlib.crc32(host.ravel().view(np.uint8).data, zlib.crc32(str(host.shape).encode()))
 
 
-def _is_key(x: Any) -> bool:
+def _checksums(grid: Grid, x: Any) -> dict[Any, int]:
+    if is_own(grid, x):
+        return dict.fromkeys(grid.mesh.local_devices, checksum(x))
+    return {shard.device: checksum(shard.data) for shard in x.addressable_shards}
+
+
+def is_key(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def _on_host(x: Any) -> np.ndarray:
-    return np.asarray(jax.random.key_data(x) if _is_key(x) else x)
+def on_host(x: Any) -> np.ndarray:
+    return np.asarray(jax.random.key_data(x) if is_key(x) else x)
 
 
 def _through_host(x: Any, make: Callable[[np.ndarray], jax.Array]) -> jax.Array:
-    made = make(_on_host(x))
-    return jax.random.wrap_key_data(made, impl=jax.random.key_impl(x)) if _is_key(x) else made
+    made = make(on_host(x))
+    return jax.random.wrap_key_data(made, impl=jax.random.key_impl(x)) if is_key(x) else made

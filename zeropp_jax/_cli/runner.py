@@ -18,6 +18,7 @@ import traceback
 import types
 from typing import Any
 
+from zeropp_jax import _contract
 from zeropp_jax._cli.protocol import Failure
 
 
@@ -25,6 +26,7 @@ def main() -> None:
     supervisor = socket.socket(fileno=int(sys.argv[1]))
     supervisor.set_inheritable(False)
     threading.Thread(target=_end_with, args=(supervisor,), daemon=True).start()
+    _contract.abort_listeners.append(lambda cause: supervisor.sendall(Failure(1, cause).encode()))
     as_module, sys.argv = sys.argv[2] == "-m", sys.argv[3:]
     pid = os.getpid()
     if failure := _run(as_module):
