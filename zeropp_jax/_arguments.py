@@ -14,7 +14,7 @@ from zeropp_jax._int8 import is_int8
 from zeropp_jax._interpreter import row_dim
 from zeropp_jax._plan import Plan
 from zeropp_jax._roles import CAST, Role, roles
-from zeropp_jax._state import NamedLeaf, check_rows
+from zeropp_jax._state import NamedLeaf
 from zeropp_jax._tree import (
     PyTree,
     entries,
@@ -79,7 +79,7 @@ class Arguments:
             for x, role in leaves
             if role is Role.STATE
         ]
-        at = _find_batch(plan, without(others, is_node))
+        at = _find_batch(without(others, _is_nnx), plan.batch_dim)
         _, self._rebuild_params = split_arrays(pure)
         self.whole_batch = pure_others[at] if at < len(others) else None
         self.shared = without(others[:at] + others[at + 1 :], is_node)
@@ -185,13 +185,14 @@ class Arguments:
         return constrained(self._plan._grid, x, self._plan._layout(path, x).spec)
 
 
-def _find_batch(plan: Plan, arguments: list[Any]) -> int:
-    """The position of the first argument with rows, which the devices must be able to share."""
+def _is_nnx(x: Any) -> bool:
+    return is_node(x) or is_variable(x)
+
+
+def _find_batch(arguments: list[Any], batch_dim: int) -> int:
+    """The position of the first argument with rows."""
     for position, argument in enumerate(arguments):
-        dims = ((path, x, row_dim(x, plan.batch_dim)) for path, x in named_arrays(argument))
-        if arrays := [(x.size, path, x.shape[dim]) for path, x, dim in dims if dim is not None]:
-            if all(rows % plan._grid.size for *_, rows in arrays):
-                check_rows(*max(arrays)[1:], plan._grid.size)
+        if any(row_dim(x, batch_dim) is not None for _, x in named_arrays(argument)):
             return position
     return len(arguments)
 
@@ -199,9 +200,12 @@ def _find_batch(plan: Plan, arguments: list[Any]) -> int:
 def _call_purely(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Calls `f`, and raises if it changes a plain argument: that is a copy, so it would be lost."""
 
-    def arrays() -> list[tuple[str, Any]]:
+    def kept_apart(x: Any) -> bool:
         # Equinox's state cannot be read again once it has been used.
-        return named_arrays(without((args, kwargs), lambda x: is_node(x) or is_equinox(x)))
+        return _is_nnx(x) or is_equinox(x)
+
+    def arrays() -> list[tuple[str, Any]]:
+        return named_arrays(without((args, kwargs), kept_apart))
 
     before = dict(arrays())
     out = f(*args, **kwargs)

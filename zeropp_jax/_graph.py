@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from zeropp_jax._flax import is_variable, nnx
-from zeropp_jax._tree import PyTree
+from zeropp_jax._tree import PyTree, path_name
 
 Path = tuple[Any, ...]
 
@@ -19,29 +19,32 @@ def is_node(x: Any) -> bool:
 
 
 class Graph:
-    """The NNX objects in a tree, which may share Variables. It is false if there are none.
+    """The NNX objects in a tree, and the Variables outside them, such as an `nnx.State`'s.
+
+    It is false if there are neither.
 
     Attributes:
-      pure: The tree, with an `nnx.State` in place of each.
+      pure: The tree, with an `nnx.State` in place of each object.
     """
 
     def __init__(self, tree: PyTree) -> None:
         self._structure: Any
         leaves, self._structure = jax.tree.flatten(tree, is_leaf=is_node)
         self._nodes = {i: x for i, x in enumerate(leaves) if is_node(x)}
-        self.pure = tree
+        self.pure, self._loose = tree, _loose_variables(tree)
+        self._variables = dict(self._loose)
         if self._nodes:
             self._definition, self._state = nnx().split(self._nodes, graph=True)
             self.pure = self._replaced(leaves, lambda i: self._state.get(i, nnx().State({})))
-            self._variables = _flat(self._state)
-            self._leaves = {path: jax.tree.leaves(x) for path, x in self._variables.items()}
+            self._variables |= _flat(self._state)
+        self._leaves = {path: jax.tree.leaves(x) for path, x in self._variables.items()}
 
     def __bool__(self) -> bool:
-        return bool(self._nodes)
+        return bool(self._nodes or self._loose)
 
     def merge(self, pure: PyTree) -> PyTree:
         """The tree with new objects, made from something like `pure`."""
-        if not self:
+        if not self._nodes:
             return pure
         leaves = self._structure.flatten_up_to(pure)
         state = nnx().State({i: leaves[i] for i in self._nodes if leaves[i]})
@@ -49,13 +52,10 @@ class Graph:
 
     def changes(self) -> list[tuple[Path, list[Any], Any]]:
         """Each Variable that has been set or added since: its path, its old arrays, and itself."""
-        if not self:
-            return []
+        if not self._nodes:
+            return self._changed(self._loose)
         definition, state = nnx().split(self._nodes, graph=True)
-        before, changes = self._leaves, []
-        for path, x in _flat(state).items():
-            if path not in before or [*map(id, before[path])] != [*map(id, jax.tree.leaves(x))]:
-                changes.append((path, before.get(path, []), x))
+        changes = self._changed(_flat(state))
         if definition != self._definition:
             replayed = nnx().merge(self._definition, self._state, copy=True)
             nnx().update(replayed, nnx().from_flat_state({path: x for path, _, x in changes}))
@@ -65,11 +65,19 @@ class Graph:
                     "model.train() or nnx.pop does, and that change would be lost. Make it outside "
                     "the function, or on a copy such as nnx.view(model, ...)."
                 )
-        return changes
+        return changes + self._changed(self._loose)
+
+    def _changed(self, variables: dict[Path, Any]) -> list[tuple[Path, list[Any], Any]]:
+        before = self._leaves
+        return [
+            (path, before.get(path, []), x)
+            for path, x in variables.items()
+            if path not in before or [*map(id, before[path])] != [*map(id, jax.tree.leaves(x))]
+        ]
 
     def arrays(self) -> list[Any]:
         """Those that the objects hold."""
-        return [x for leaves in self._leaves.values() for x in leaves] if self else []
+        return [x for leaves in self._leaves.values() for x in leaves]
 
     def variable(self, path: Path) -> Any:
         """The Variable at a path, if there was one."""
@@ -77,12 +85,11 @@ class Graph:
 
     def update(self, changes: dict[Path, Any]) -> None:
         """Makes in these objects the changes that were made in their copies."""
-        if not changes:
-            return
         for path, x in changes.items():
             if is_variable(old := self.variable(path)):
                 old.set_raw_value(x.get_raw_value())  # Unlike `nnx.update`, it leaks no tracer.
-        nnx().update(self._nodes, nnx().from_flat_state(changes))
+        if inside := {path: x for path, x in changes.items() if path not in self._loose}:
+            nnx().update(self._nodes, nnx().from_flat_state(inside))
 
     def _replaced(self, leaves: list[Any], node: Callable[[int], Any]) -> PyTree:
         replaced = (node(i) if i in self._nodes else x for i, x in enumerate(leaves))
@@ -107,6 +114,12 @@ def on_state(f: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
     """`f(tree)`, for an `f` that keeps a pytree's structure. NNX objects come back as new ones."""
     graph = Graph(tree)
     return graph.merge(f(graph.pure))
+
+
+def _loose_variables(tree: PyTree) -> dict[Path, Any]:
+    """Their paths start with a string, and those inside objects with a number."""
+    found = jax.tree.leaves_with_path(tree, is_leaf=lambda x: is_node(x) or is_variable(x))
+    return {(path_name(keys[:1]), path_name(keys[1:])): x for keys, x in found if is_variable(x)}
 
 
 def _flat(state: Any) -> dict[Path, Any]:
