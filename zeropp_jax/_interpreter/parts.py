@@ -115,9 +115,14 @@ def _sinks(routes: Routes, down: Callable[..., Any], masters: list[jax.Array]) -
         sums = down([partial[0] for partial in partials])
         return [x.astype(dtype) for x, dtype in zip(sums, dtypes, strict=True)]
 
-    sinks = jax.custom_vjp(lambda _: zeros(routes))
+    def forward(masters: list[jax.Array]) -> list[jax.Array]:
+        # `vmap` over masters must map their sinks too, or it would add up all their gradients.
+        nothing = sum(x[None][:0].sum() for x in masters)
+        return [x + jnp.astype(nothing, x.dtype) for x in zeros(routes)]
+
+    sinks = jax.custom_vjp(forward)
     sinks.defvjp(
-        lambda _: (zeros(routes), None),
+        lambda masters: (forward(masters), None),
         lambda _, partials: (routes[0].grid.per_device(send, specs[:1], specs[1])(partials),),
     )
     return sinks(masters)
@@ -133,7 +138,7 @@ def fetch(route: Route, value: jax.Array, sink: jax.Array | None) -> jax.Array:
         return up_all(value)
 
     def down(gradient: jax.Array) -> jax.Array:
-        return reduce(gradient, route, Level.DEVICE, level)[None]
+        return reduce(_final(gradient), route, Level.DEVICE, level)[None]
 
     whole = jax.custom_vjp(lambda value, _: up_all(value))
     whole.defvjp(
@@ -141,3 +146,17 @@ def fetch(route: Route, value: jax.Array, sink: jax.Array | None) -> jax.Array:
         lambda _, gradient: (None, grid.per_others(down, spec, route.sink_spec)(gradient)),
     )
     return whole(value, sink)
+
+
+@jax.custom_jvp
+def _final(gradient: jax.Array) -> jax.Array:
+    """The identity, which refuses a derivative: the bytes that the hops carry have none."""
+    return gradient
+
+
+@_final.defjvp
+def _refuse(*_: Any) -> Any:
+    raise ValueError(
+        "A wrapped function's gradient with respect to its parameters cannot be differentiated "
+        "again. Take the inner derivative inside the function that you wrap."
+    )

@@ -168,10 +168,10 @@ def ready_together(weights: Sequence[Weight]) -> list[Weight]:
     return [x.ready() for x in made]
 
 
-@jax.custom_jvp
+@jax.custom_vjp
 def _standing_in(value: jax.Array, _: jax.Array) -> jax.Array:
     """`value`, with the derivative of the second argument, which is never computed."""
     return value
 
 
-_standing_in.defjvps(None, lambda tangent, *_: tangent)
+_standing_in.defvjp(lambda value, _: (value, None), lambda _, gradient: (None, gradient))
