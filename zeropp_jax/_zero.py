@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from zeropp_jax import (
     _accounting,
+    _batch,
     _compat,
     _copy,
     _creation,
@@ -16,6 +17,7 @@ from zeropp_jax import (
     _frozen,
     _loading,
     _optimizer,
+    _peers,
     _report,
     _state,
     _wrap,
@@ -78,6 +80,10 @@ class Zero(Plan):
       >>> float(loss), grads["w"].shape
       (256.0, (256, 128))
     """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _peers.connect(self._grid)
 
     @classmethod
     def plus_plus(cls, mesh: Mesh, **overrides: Any) -> "Zero":
@@ -175,10 +181,11 @@ class Zero(Plan):
     def shard_batch(self, batch: PyTree) -> PyTree:
         """This process's rows as part of a global batch, split over all devices.
 
-        This process's devices must be able to share each array's rows equally.
-        All processes pass the same shapes. Scalars are replicated, so they pass the same ones.
+        Rows that this process's devices cannot share equally are copied to each of them, and so
+        are scalars. All processes pass the same tree, shapes, dtypes and scalars. A thread compares
+        those, and ends the job if they differ.
         """
-        return _state.shard_batch(self._grid, batch, self.batch_dim)
+        return _batch.shard_batch(self._grid, batch, self.batch_dim)
 
     def shard_optimizer(
         self,
