@@ -103,10 +103,11 @@ class Arguments:
             for x, (_, master, role) in zip(weights, self.weights, strict=True)
             if role in CAST
         }
+        paths = {id(x): leaf.path for x, leaf in zip(weights, self.weights, strict=True)}
 
         def dequantized(x: Any) -> Any:
             if is_int8(x):
-                x = x.dequantize(self._plan.compute_dtype)
+                x = x.dequantize(self._plan._compute_dtype_at(paths[id(x.codes)]))
                 uncast[id(x)] = False
             return x
 

@@ -164,7 +164,7 @@ class Call:
         plan, grid = self.plan, self.plan._grid
         return jax.ShapeDtypeStruct(
             leaf.array.shape,
-            plan._compute_dtype_of(leaf.array, leaf.role),
+            plan._compute_dtype_of(leaf.array, leaf.role, leaf.path),
             sharding=grid.sharding(leaf.layout.whole_spec) if is_explicit(grid) else None,
         )
 

@@ -56,7 +56,7 @@ def init_weight_copy(
     if not frozen + trained:
         raise ValueError(f"trainable={trainable!r} leaves no weight frozen, so none can be copied.")
     masters = {path: x for path, x, _ in frozen + trained}
-    dtypes = {path: plan._compute_dtype_of(x, role) for path, x, role in frozen + trained}
+    dtypes = {path: plan._compute_dtype_of(x, role, path) for path, x, role in frozen + trained}
     settings = tuple(path for path, *_ in trained), include_trained
 
     def copy(masters: dict[str, jax.Array]) -> WeightCopy:
@@ -106,7 +106,7 @@ def check_type(name: str, copy: Any) -> None:
 
 def check_leaf(plan: Plan, name: str, copy: WeightCopy, leaf: NamedLeaf) -> None:
     path, x, role = leaf
-    held, dtype = copy.values.get(path), plan._compute_dtype_of(x, role)
+    held, dtype = copy.values.get(path), plan._compute_dtype_of(x, role, path)
     trained = role is Role.TRAINED
     fits = held is not None and (held.shape, held.dtype) == (x.shape, dtype)
     if not fits or (trained and path not in copy._refreshed):

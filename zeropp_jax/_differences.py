@@ -73,7 +73,7 @@ def difference_route(plan: Plan, path: str, master: Any, codec: Codec) -> Route:
     return make_route(
         layout.node_part() if plan.stage == 3 else layout,
         master.dtype,
-        plan._compute_dtype_of(master, Role.TRAINED),
+        plan._compute_dtype_of(master, Role.TRAINED, path),
         plan._implemented(codec) if quantize and master.size else None,
         (None, None),
         force_codecs=plan.force_codecs,

@@ -64,10 +64,10 @@ def choose_route(
     route = make_route(
         layout,
         leaf.dtype,
-        plan._compute_dtype_of(leaf, role),
+        plan._compute_dtype_of(leaf, role, path),
         plan._weight_codec if quantize and not at_hand else None,
         codecs,
-        reduce_dtype=plan.reduce_dtype,
+        reduce_dtype=plan._reduce_dtype_at(path),
         force_codecs=plan.force_codecs,
     )
     return dataclasses.replace(
