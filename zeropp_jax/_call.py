@@ -92,7 +92,9 @@ class Call:
 
     @property
     def trained(self) -> list[Any]:
-        return [leaf.array for leaf in self.leaves if leaf.role is Role.TRAINED]
+        """What gradients are taken of: not float16, in which unscaled ones would underflow."""
+        arrays = (leaf.array for leaf in self.leaves if leaf.role is Role.TRAINED)
+        return [x.astype(jnp.float32) if x.dtype == jnp.float16 else x for x in arrays]
 
     def run(self, trained: Sequence[Any]) -> tuple[Any, list[jax.Array]]:
         """The result with these trained masters, and the state for `arguments.update`."""
