@@ -5,13 +5,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
+from jax.interpreters import ad, batching, mlir
 
 # A primitive that nobody knows. It keeps the shape, but mixes along the first dimension.
 mystery = Primitive("mystery")
 mystery.def_abstract_eval(lambda x: x)
 mlir.register_lowering(mystery, mlir.lower_fun(lambda x: x - x.mean(0), multiple_results=False))
 ad.deflinear2(mystery, lambda cotangent, _: [mystery.bind(cotangent)])
+batching.primitive_batchers[mystery] = lambda xs, dims: (
+    mystery.bind(jnp.moveaxis(xs[0], dims[0], -1)),
+    xs[0].ndim - 1,
+)
 
 
 @jax.custom_vjp
@@ -23,14 +27,21 @@ squashed_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.tanh(50 * g) / 5
 
 
 class Builder:
-    """Draws one program. A weight is a function of the parameters, and a layer one of `(p, x)`."""
+    """Draws one program. A weight is a function of the parameters, and a layer one of `(p, x)`.
+
+    Attributes:
+      seen: The norm of each weight that the program's callbacks have been given.
+    """
 
     def __init__(self, seed, devices):
         self.rng = np.random.default_rng(seed)
         self.rows = devices * self.pick(1, 2)
         self.steps = self.pick(1, 3, devices, self.rows)
         self.width = self.pick(3, 4, devices, self.rows)
-        self.params = []
+        self.params, self.seen = [], []
+        self.effects = np.random.default_rng(
+            [seed, 1]
+        )  # A seed's arithmetic does not depend on it.
 
     def pick(self, *options):
         return options[self.rng.integers(len(options))]
@@ -47,6 +58,18 @@ class Builder:
         return lambda p: p[i]
 
     def weight(self, shape, depth=2):
+        w = self.expression(shape, depth)
+        if self.effects.random() > 0.15:
+            return w
+
+        def watched(p):
+            value = w(p)
+            jax.debug.callback(lambda x: self.seen.append(np.linalg.norm(np.ravel(x))), value)
+            return value
+
+        return watched
+
+    def expression(self, shape, depth):
         if depth == 0 or self.pick(True, False, False, False):
             return self.leaf(shape)
         dim, n = self.rng.integers(len(shape)), self.pick(2, 3)
@@ -140,16 +163,17 @@ class Builder:
 
 
 def random_program(seed, devices):
-    """A loss, its parameters, a batch, and the generator, for further choices."""
+    """A loss, its parameters, a batch with its targets, and the generator, for further choices."""
     builder = Builder(seed, devices)
     gain = builder.leaf((builder.width,))
     layers = [builder.layer() for _ in range(builder.pick(1, 2, 3))]
     x, y = builder.normal(2, builder.rows, builder.steps, builder.width)
 
-    def loss(p, x):
+    def loss(p, batch):
+        x, y = batch
         x = x * (1 + gain(p))
         for layer in layers:
             x = layer(p, x)
         return jnp.mean((x - y) ** 2)
 
-    return loss, builder.params, x, builder
+    return loss, builder.params, (x, y), builder

@@ -1,10 +1,13 @@
 """No program, mesh or plan gives a wrong gradient. Set PROGRAMS=start:stop to try other seeds."""
 
+import functools
 import os
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from jax.flatten_util import ravel_pytree
 
 import zeropp_jax as zpp
@@ -39,17 +42,21 @@ SETUPS = [
 @pytest.mark.parametrize("microbatches", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_random_program(seed, microbatches):
     mesh, devices, axes = SETUPS[seed % len(SETUPS)]()
-    loss, params, x, builder = random_program(seed, devices)
+    loss, params, batch, builder = random_program(seed, devices)
     plan = builder.pick(*EXACT_PLANS.values(), {})
     overlap = seed // len(SETUPS) % 2 == microbatches % 2
     zero = zpp.Zero(mesh, min_shard_size=builder.pick(0, 0, 0, 40), overlap=overlap, **axes, **plan)
     trainable = [i == 0 or builder.pick(True, True, True, False) for i in range(len(params))]
-    parts = [x, -x][:microbatches]
+    parts = [batch, (-batch[0], batch[1])][:microbatches]
     # Each part is differentiated alone, since a program's custom gradient need not be linear.
     steps = [one_device_step(loss, params, part) for part in parts]
     value, grads = jax.tree.map(lambda *leaves: sum(leaves) / len(leaves), *steps)
-    x = np.concatenate([part.reshape(devices, -1, *x.shape[1:]) for part in parts], axis=1)
-    x = x.reshape(-1, *x.shape[2:])
+    seen = take_effects(builder)
+
+    def joined(*xs):
+        rows = np.concatenate([x.reshape(devices, -1, *x.shape[1:]) for x in xs], axis=1)
+        return rows.reshape(-1, *rows.shape[2:])
+
     grads = [grad * flag for grad, flag in zip(grads, trainable, strict=True)]
 
     def split(w):
@@ -61,10 +68,62 @@ def test_a_random_program(seed, microbatches):
     if microbatches > 1 and builder.pick(True, False):
         copy = zero.init_weight_copy(params, trainable=trainable, include_trained=True)
     step = jitted(zero, loss, trainable=trainable, microbatches=microbatches)
-    got = jax.device_get(step(params, zero.shard_batch(x), weight_copy=copy))
-    assert_close(got[0], value)
-    noise = 2e-5 * np.abs(ravel_pytree(grads)[0]).max()
-    for a, b in zip(got[1], grads, strict=True):
+    got = jax.device_get(
+        step(params, zero.shard_batch(jax.tree.map(joined, *parts)), weight_copy=copy)
+    )
+    assert_same_step(got, (value, grads))
+    np.testing.assert_allclose(take_effects(builder), seen, rtol=1e-4, strict=True)
+
+
+def both_ways(tree):
+    return jax.tree.map(lambda x: jnp.stack([x, -x]), tree)
+
+
+OUTER = {
+    "vmap over batches": lambda f, p, x: jax.vmap(f, (None, 0))(p, both_ways(x)).sum(),
+    "vmap over models": lambda f, p, x: jax.vmap(f, (0, None))(both_ways(p), x) @ np.r_[1.0, 2],
+    "scan": lambda f, p, x: lax.map(lambda x: f(p, x), both_ways(x)).sum(),
+    "jit in remat": lambda f, p, x: jax.checkpoint(jax.jit(f))(p, x),
+    "cond": lambda f, p, x: lax.cond(x[0].sum() < 1e9, f, lambda *_: 0.0, p, x),
+}
+
+
+@pytest.mark.filterwarnings("ignore::zeropp_jax.FallbackWarning")
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(x, marks=[pytest.mark.slow] * (i > 1))
+        for i, x in enumerate(SEEDS[: len(SEEDS) // 2])
+    ],
+)
+def test_a_random_program_under_another_transformation_with_overlap(seed):
+    mesh, devices, axes = SETUPS[seed % len(SETUPS)]()
+    loss, params, batch, builder = random_program(seed, devices)
+    plan = builder.pick(*EXACT_PLANS.values(), {})
+    zero = zpp.Zero(mesh, min_shard_size=0, overlap=True, **axes, **plan)
+    ragged = "ragged_dot" in str(jax.make_jaxpr(loss)(params, batch))  # JAX cannot `vmap` those.
+    names = [name for name in OUTER if not (ragged and "vmap" in name)]
+    outer = OUTER[names[seed % len(names)]]
+    want = one_device_step(functools.partial(outer, loss), params, batch)
+    seen = take_effects(builder)
+    step = jax.value_and_grad(functools.partial(outer, zero.wrap(loss)))
+    step = jax.jit(step, compiler_options=zero.compiler_options)
+    with jax.set_mesh(mesh):
+        got = jax.device_get(step(zero.shard_params(params), zero.shard_batch(batch)))
+    assert_same_step(got, want)
+    np.testing.assert_allclose(take_effects(builder), seen, rtol=1e-4, strict=True)
+
+
+def take_effects(builder):
+    jax.effects_barrier()
+    seen, builder.seen = builder.seen, []
+    return np.sort(seen)
+
+
+def assert_same_step(got, want):
+    assert_close(got[0], want[0])
+    noise = 2e-5 * np.abs(ravel_pytree(want[1])[0]).max()
+    for a, b in zip(got[1], want[1], strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=noise, strict=True)
 
 

@@ -41,6 +41,11 @@ def prune(jaxpr: core.Jaxpr, wanted: Sequence[bool]) -> core.Jaxpr:
     return partial_eval.dce_jaxpr(jaxpr, list(wanted), instantiate=True)[0]
 
 
+def register_dce(primitive: core.Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
+    """`rule` takes which results are used, and the equation. Newer versions pass more between."""
+    partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+
+
 def cpu_options() -> dict[str, Any]:
     """XLA's options that keep it from holding every layer's weights. An unknown one is an error."""
     if jax.__version_info__ < (0, 11):

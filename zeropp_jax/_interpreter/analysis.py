@@ -91,6 +91,10 @@ class Analysis:
         lazies = lazies_in(facts)
         if entered := scopes.enter(self, eqn, facts):
             return entered if lazies else (Bind(), entered[1])
+        if not eqn.outvars:  # A print, a check or a callback must not change how weights travel.
+            arrays = (x for x, var in zip(facts, eqn.invars, strict=True) if size_of(var) > 1)
+            self._note_fallback(eqn, _sources(lazies_in(arrays)), gathered=False)
+            return Bind(gather=False), []
         followed = follow(self.grid, eqn, facts)
         if lazies and not any(lazy.opaque for lazy in lazies):
             if self._is_island(eqn, facts):

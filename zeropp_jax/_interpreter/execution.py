@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core, source_info_util
@@ -20,7 +21,7 @@ from zeropp_jax._interpreter.island import run_island, run_own_island
 from zeropp_jax._interpreter.itinerary import Itinerary
 from zeropp_jax._interpreter.ledger import Ledger
 from zeropp_jax._interpreter.operation import Step, squeeze
-from zeropp_jax._interpreter.primitives import shape_of, static_indices
+from zeropp_jax._interpreter.primitives import CUSTOM_RULES, shape_of, static_indices
 from zeropp_jax._interpreter.relay import gather_layer, is_refetched
 from zeropp_jax._interpreter.weight import Weight
 
@@ -91,6 +92,8 @@ class Execution:
                 return self._enter(eqn, action, operands)
 
     def _bind(self, eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        if eqn.primitive.name in CUSTOM_RULES:  # Those take a constant to be a JAX array.
+            operands = [x if isinstance(x, jax.Array | jax.Ref) else jnp.array(x) for x in operands]
         with eqn.ctx.manager:
             if is_explicit(self.grid):
                 pairs = zip(operands, eqn.invars, strict=True)

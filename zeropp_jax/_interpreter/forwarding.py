@@ -7,7 +7,7 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from zeropp_jax._compat import open_jaxpr, scan_arity
-from zeropp_jax._interpreter.primitives import IDENTITIES, shape_of
+from zeropp_jax._interpreter.primitives import CUSTOM_RULES, IDENTITIES, shape_of
 
 Token = tuple[int, tuple[int, ...]]  # Stands for an array, and the order of its dimensions.
 
@@ -57,7 +57,7 @@ def forwarded(eqn: core.JaxprEqn, *, by_value: bool = False) -> dict[int, int]:
     if name == "while":
         pairs = through(params["body_jaxpr"], params["cond_nconsts"]).items()
         return {i: j for i, j in pairs if j == len(eqn.invars) - len(eqn.outvars) + i}
-    if by_value and name in ("custom_jvp_call", "custom_vjp_call"):
+    if by_value and name in CUSTOM_RULES:
         return through(params["call_jaxpr"])
     if by_value and name == "shard_map":
         pairs = through(params["jaxpr"]).items()

@@ -24,6 +24,7 @@ REDUCTIONS = frozenset(
 CUMULATIVE = frozenset({"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"})
 REPEATS = frozenset({"broadcast_in_dim", "tile"})
 PRODUCTS = frozenset({"conv_general_dilated", "dot_general", "ragged_dot_general"})
+CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 # These keep each element on its device, so XLA can apply them to masters without moving any.
 IN_PLACE = ELEMENTWISE | REDUCTIONS | {"broadcast_in_dim", "squeeze", "transpose"}
 _DEFERRABLE = (IN_PLACE | CUMULATIVE | REPEATS | PRODUCTS) | frozenset(

@@ -13,7 +13,7 @@ from zeropp_jax._interpreter.batch import Origin, Rows
 from zeropp_jax._interpreter.forwarding import forwarded
 from zeropp_jax._interpreter.lazy import Fact, Lazy, combine
 from zeropp_jax._interpreter.operation import squeeze
-from zeropp_jax._interpreter.primitives import shape_of
+from zeropp_jax._interpreter.primitives import CUSTOM_RULES, shape_of
 from zeropp_jax._interpreter.usage import Fetch
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def enter(outer: "Analysis", eqn: core.JaxprEqn, facts: list[Fact]) -> Entered |
 
 def look_inside(outer: "Analysis", eqn: core.JaxprEqn, facts: list[Fact]) -> list[Fact] | None:
     """Follows the batch through a function with a custom derivative, which no weight enters."""
-    if eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
+    if eqn.primitive.name not in CUSTOM_RULES:
         return None
     return outer.walk(eqn.params["call_jaxpr"], [_array(fact) for fact in facts])[1]
 

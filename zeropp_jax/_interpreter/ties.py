@@ -6,15 +6,17 @@ no derivative out of a constant and no array out of a zero, so an unused gradien
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
 
 from zeropp_jax import _convoy
+from zeropp_jax._compat import register_dce
 from zeropp_jax._hops import Level, exchange_across, leave_node, sum_arrivals
 from zeropp_jax._interpreter import parts
 
@@ -32,7 +34,7 @@ def tie_backward(inputs: Any, sinks: Sequence[Any]) -> tuple[Any, list[Any]]:
     """Backward, neither's gradient is used before both are there. A sink may be `None`."""
     arrays, rebuild = _activations(inputs)
     sinks, tree = jax.tree.flatten(list(sinks))
-    arrays, sinks = _hold(None, arrays, sinks)
+    arrays, sinks = _hold((), arrays, sinks)
     return rebuild(arrays), jax.tree.unflatten(tree, sinks)
 
 
@@ -65,8 +67,8 @@ def _updated(values: Sequence[Any], new: dict[int, jax.Array]) -> list[Any]:
     return [new.get(i, x) for i, x in enumerate(values)]
 
 
-def _live(derivatives: dict[int, Any]) -> dict[int, jax.Array]:
-    return {i: x for i, x in derivatives.items() if not isinstance(x, SymbolicZero)}
+def _live(derivatives: Sequence[Any]) -> dict[int, jax.Array]:
+    return {i: x for i, x in enumerate(derivatives) if not isinstance(x, ad.Zero)}
 
 
 @jax.custom_jvp
@@ -77,47 +79,102 @@ def _barrier(tree: Any) -> Any:
 _barrier.defjvp(lambda primals, tangents: (_barrier(*primals), *tangents), symbolic_zeros=True)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _hold(routes: parts.Routes | None, inputs: Arrays, sinks: Arrays) -> tuple[Arrays, Arrays]:
-    """Without routes, gradients pass as they are."""
-    return inputs, parts.zeros(routes) if routes else sinks
+@dataclasses.dataclass(frozen=True)
+class _Hold:
+    """A linear operation on some inputs and then some sinks, which leaves the inputs as they are.
+
+    It is a primitive, since a `custom_vjp` would make derivatives out of constants, and a scan's
+    gradient can lose the rule of a `custom_jvp`.
+
+    Attributes:
+      inputs: How many there are.
+      routes: Those of the sinks. Without any, gradients pass as they are.
+      mapped: How many leading dimensions `vmap` has given the sinks.
+    """
+
+    inputs: int
+    routes: parts.Routes = ()
+    mapped: int = 0
+
+    def __call__(self, *operands: Any) -> Arrays:
+        return _hold_p.bind(*operands, hold=self)
+
+    def only(self, places: Collection[int]) -> Self:
+        routes = tuple(x for i, x in enumerate(self.routes, self.inputs) if i in places)
+        return type(self)(sum(i < self.inputs for i in places), routes, self.mapped)
 
 
-@functools.partial(_hold.defjvp, symbolic_zeros=True)
-def _hold_jvp(routes: parts.Routes | None, primals: Any, tangents: Any) -> Any:
+def _hold(routes: parts.Routes, inputs: Arrays, sinks: Arrays) -> tuple[Arrays, Arrays]:
+    results = _Hold(len(inputs), routes)(*inputs, *sinks)
+    return results[: len(inputs)], results[len(inputs) :]
+
+
+def _hold_impl(*operands: Any, hold: _Hold) -> Arrays:
+    if not hold.routes:
+        return list(operands)
+    mapped = operands[-1].shape[: hold.mapped]
+    return [*operands[: hold.inputs], *(lax.broadcast(x, mapped) for x in parts.zeros(hold.routes))]
+
+
+def _hold_types(*avals: Any, hold: _Hold) -> list[Any]:
+    results = jax.eval_shape(functools.partial(_hold_impl, hold=hold), *avals)
+    return [
+        x.update(shape=y.shape, dtype=y.dtype, sharding=x.sharding.update(spec=jax.P()))
+        if hold.routes and i >= hold.inputs
+        else x
+        for i, (x, y) in enumerate(zip(avals, results, strict=True))
+    ]
+
+
+def _hold_jvp(primals: Arrays, tangents: Sequence[Any], *, hold: _Hold) -> tuple[Arrays, Any]:
     """Leaves out what is not differentiated, so that inputs alone keep their forward derivative."""
-    inputs, holders = _hold(routes, *primals)
-    results = tangents[0], [zero_from_primal(x, symbolic_zeros=True) for x in holders]
-    live = [_live(dict(enumerate(xs))) for xs in tangents]
-    if not live[1]:
-        return (inputs, holders), results
-    at = [{i: xs[i] for i in chosen} for xs, chosen in zip(primals, live, strict=True)]
-    _, changed = jax.jvp(functools.partial(_holders, routes), at, live)
-    return (inputs, holders), tuple(map(_updated, results, changed))
+    results, live = hold(*primals), _live(tangents)
+    if any(i >= hold.inputs for i in live):
+        live = dict(zip(live, hold.only(live)(*live.values()), strict=True))
+    return results, _updated([ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results], live)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _holders(routes: parts.Routes | None, inputs: Any, sinks: Any) -> Any:
-    if routes:
-        sinks = dict(zip(sinks, parts.zeros(tuple(routes[i] for i in sinks)), strict=True))
-    return inputs, sinks
-
-
-def _holders_forward(routes: parts.Routes | None, *primals: Any) -> Any:
-    return _holders(routes, *({i: x.value for i, x in xs.items()} for xs in primals)), None
-
-
-def _holders_backward(routes: parts.Routes | None, _: None, cotangents: Any) -> Any:
-    inputs, sinks = map(_live, cotangents)
-    if sinks and routes:
-        inputs, shards = _cross(tuple(routes[i] for i in sinks), inputs, list(sinks.values()))
+def _hold_transpose(cotangents: Sequence[Any], *_: Any, hold: _Hold) -> list[Any]:
+    live = _live(cotangents)
+    inputs = {i: x for i, x in live.items() if i < hold.inputs}
+    sinks = {i: x for i, x in live.items() if i >= hold.inputs}
+    if sinks and hold.routes:
+        cross = functools.partial(_cross, hold.only(sinks).routes)
+        for _level in range(hold.mapped):
+            cross = jax.vmap(cross, (None, 0), (None, 0))
+        inputs, shards = cross(inputs, list(sinks.values()))
         sinks = dict(zip(sinks, shards, strict=True))
     elif sinks:
         inputs, sinks = lax.optimization_barrier((inputs, sinks))
-    return dict.fromkeys(cotangents[0]) | inputs, dict.fromkeys(cotangents[1]) | sinks
+    return _updated([None] * len(cotangents), inputs | sinks)
 
 
-_holders.defvjp(_holders_forward, _holders_backward, symbolic_zeros=True)
+def _hold_batch(operands: Arrays, dims: Sequence[Any], *, hold: _Hold) -> tuple[Arrays, Any]:
+    sinks = list(zip(operands, dims, strict=True))[hold.inputs :]
+    size = next((x.shape[dim] for x, dim in sinks if dim is not None), None)
+    if not hold.routes or size is None:
+        return hold(*operands), dims
+    operands = [*operands[: hold.inputs], *(batching.bdim_at_front(*x, size) for x in sinks)]
+    results = dataclasses.replace(hold, mapped=hold.mapped + 1)(*operands)
+    return results, [*dims[: hold.inputs], *[0] * len(sinks)]
+
+
+def _hold_dce(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], core.JaxprEqn | None]:
+    places = [i for i, is_used in enumerate(used) if is_used]
+    invars, outvars = [eqn.invars[i] for i in places], [eqn.outvars[i] for i in places]
+    params = {"hold": eqn.params["hold"].only(places)}
+    return used, eqn.replace(invars=invars, outvars=outvars, params=params) if places else None
+
+
+_hold_p = core.Primitive("hold")
+_hold_p.multiple_results = True
+_hold_p.def_impl(_hold_impl)
+_hold_p.def_abstract_eval(_hold_types)
+mlir.register_lowering(_hold_p, mlir.lower_fun(_hold_impl))
+ad.primitive_jvps[_hold_p] = _hold_jvp
+ad.primitive_transposes[_hold_p] = _hold_transpose
+batching.primitive_batchers[_hold_p] = _hold_batch
+register_dce(_hold_p, _hold_dce)
 
 
 @functools.partial(jax.jit, static_argnums=0)
