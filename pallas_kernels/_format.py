@@ -70,12 +70,15 @@ class Encoding:
       hadamard: The same.
       joined: Whether a row is one run of bytes, so that one collective carries it: its codes, its
         scales, and zeros up to a multiple of `ALIGNMENT`. Else it is two arrays, as in `Quantized`.
+      room: The bytes after a joined row that are the caller's, a multiple of `ALIGNMENT`. A kernel
+        does not touch them, so that filling them in takes no copy of the row.
     """
 
     bits: int
     block_size: int
     hadamard: bool
     joined: bool = False
+    room: int = 0
 
     @property
     def code_bytes(self) -> int:
@@ -91,7 +94,7 @@ class Encoding:
     def row_bytes(self, length: int) -> int:
         """Of a joined row."""
         size = self.blocks(length) * (self.code_bytes + SCALE_BYTES)
-        return size + -size % ALIGNMENT
+        return size + -size % ALIGNMENT + self.room
 
     def types(self, blocks_shape: Sequence[int]) -> list[jax.ShapeDtypeStruct]:
         """The arrays that hold `(*leading, blocks)` blocks."""

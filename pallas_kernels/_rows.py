@@ -24,15 +24,18 @@ class Rows:
       axes: For each leading axis, the dimension of `shape` that it is, or a `Cut`. The other
         dimensions, flattened in their order, are a row.
       length: The elements of a row, or of each of its pieces. Zeros fill what is left over.
+      room: The elements after each row that are the caller's. A kernel does not touch them.
     """
 
     shape: tuple[int, ...]
     axes: tuple[int | Cut, ...]
     length: int
+    room: int = 0
 
     @classmethod
-    def last_axis(cls, shape: tuple[int, ...]) -> Self:
-        return cls(shape, tuple(range(len(shape) - 1)), shape[-1])
+    def last_axis(cls, shape: tuple[int, ...], room: int = 0) -> Self:
+        *leading, length = shape
+        return cls((*leading, length + room), tuple(range(len(leading))), length, room)
 
     def __post_init__(self) -> None:
         if self.pieces * self.length < self.size:
@@ -52,7 +55,7 @@ class Rows:
     @property
     def size(self) -> int:
         """The elements of a row before it is cut or filled."""
-        return math.prod(self.shape[dim] for dim in self.columns)
+        return math.prod(self.shape[dim] for dim in self.columns) - self.room
 
     @property
     def pieces(self) -> int:
@@ -62,7 +65,8 @@ class Rows:
         """Copies the rows out of the array."""
         dims, cuts, places = self._grouped()
         outer = [self.shape[dim] for dim in dims]
-        rows = x.reshape(self.shape).transpose(*dims, *self.columns).reshape(*outer, self.size)
+        rows = x.reshape(self.shape).transpose(*dims, *self.columns)
+        rows = rows.reshape(*outer, self.size + self.room)[..., : self.size]
         rows = pad_to(rows, self.pieces * self.length).reshape(*outer, *cuts, self.length)
         return jnp.moveaxis(rows, range(len(places)), places)
 
@@ -72,6 +76,7 @@ class Rows:
         order = (*dims, *self.columns)
         rows = jnp.moveaxis(rows[..., : self.length], places, range(len(places)))
         rows = rows.reshape(*rows.shape[: len(dims)], self.pieces * self.length)[..., : self.size]
+        rows = pad_to(rows, self.size + self.room) if self.room else rows
         return jnp.moveaxis(rows.reshape([self.shape[d] for d in order]), range(len(order)), order)
 
     def _grouped(self) -> tuple[list[int], list[int], list[int]]:

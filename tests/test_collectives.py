@@ -9,6 +9,7 @@ from jax import P, lax
 
 import hlo
 from helpers import (
+    FLAG_BITS,
     GAIN_BITS,
     assert_close,
     mesh_of,
@@ -68,7 +69,8 @@ def test_a_gather_and_its_transpose_send_12_4_bits(check_vma):
 
     w, x = normal((256, 256), scale=0.06), normal((64, 256), seed=1, scale=1)
     compiled = per_device(gradient, P(AXES), P(AXES), check_vma=check_vma).lower(w, x).compile()
-    assert hlo.bits_per_parameter(hlo.collectives(compiled, 4), w.size, 2) == 8.125 + 4.25
+    bits = hlo.bits_per_parameter(hlo.collectives(compiled, 4), w.size, 2)
+    assert bits == 8.125 + 4.25 + FLAG_BITS
     got = compiled(w, x)
     assert got.dtype == jnp.float32
     assert 0.01 < relative_error(got, jax.grad(loss)(w, x)) < 0.15
@@ -95,7 +97,8 @@ def test_the_link_sends_12_4_bits_and_all_devices_get_the_same():
     params, x = mlp()
     compiled = data_parallel_step(collectives.reduce_gradients(), "2x4").lower(params, x).compile()
     bits = hlo.bits_per_parameter(hlo.collectives(compiled, 4), 2 * 256**2, 2)
-    assert bits == pytest.approx(4.25 + 8.125 + GAIN_BITS, abs=0.01)
+    flag_bits = (256 + 256) / (256**2 / 8)  # Each piece comes with the whole matrix's flags.
+    assert bits == pytest.approx(4.25 + flag_bits + 8.125 + GAIN_BITS, abs=0.01)
     got, want = compiled(params, x), jax.grad(mlp_loss)(params, x)
     assert_close(-got["gain"], want["gain"])
     assert 0.01 < relative_error(-got["layers"][0], want["layers"][0]) < 0.15

@@ -1,6 +1,7 @@
 """A user's own mesh: Explicit axes, a tensor-parallel axis, and replicas."""
 
 import functools
+import math
 
 import flax.linen as nn
 import jax
@@ -225,5 +226,6 @@ def test_replicas_hold_the_same_state_for_the_same_traffic(sizes, axes, shards, 
     assert len({np.asarray(s.data).tobytes() for s in gradient.addressable_shards}) == shards
     found, report = hlo.collectives(compiled, local_size), zero.report(mlp_loss, params, x)
     bits = hlo.bits_per_parameter(found, report.parameters, mesh.size // local_size)
-    assert bits == pytest.approx(12.375, abs=0.02)
+    flag_bytes = 16 * math.ceil((256 // shards + 256) / 128)  # A shard's, with each piece of it.
+    assert bits == pytest.approx(12.375 + 8 * flag_bytes * mesh.size / 256**2, abs=0.02)
     assert report.cross_node_bits_per_parameter == pytest.approx(bits, abs=0.02)

@@ -70,7 +70,6 @@ def test_a_tables_unused_rows_get_no_gradient(width):
     table, tokens = normal((67, width)), np.arange(0, 64, 2)
     _, got = sharded_step(zero, loss, table, tokens)
     assert np.flatnonzero(got.any(axis=1)).tolist() == tokens.tolist()
-    assert ("no Hadamard" in zero.report(loss, table, tokens).leaves[0].note) == (width == 48)
 
 
 @pytest.mark.parametrize("microbatches", [1, 2])

@@ -7,7 +7,7 @@ import pytest
 import hlo
 import zeropp_jax as zpp
 from gpt import GPT
-from helpers import GAIN_BITS, mesh_of, mlp, mlp_loss, traffic
+from helpers import FLAG_BITS, GAIN_BITS, mesh_of, mlp, mlp_loss, traffic
 
 QWZ, HPZ, QGZ = (
     {name: True} for name in ("quantized_weights", "secondary_partition", "quantized_gradients")
@@ -48,6 +48,7 @@ def gpt(**options):
 )
 def test_each_option_sends_what_arithmetic_says(options, want):
     zero = zpp.Zero(mesh_of(), compute_dtype=jnp.bfloat16, **options)
+    want += FLAG_BITS * ("quantized_gradients" in options)
     assert count(zero, mlp_loss, *mlp())[0] == pytest.approx(want + GAIN_BITS, abs=0.01)
 
 

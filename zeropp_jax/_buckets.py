@@ -39,7 +39,7 @@ def reduce_all(gradients: Sequence[jax.Array], routes: Sequence[Route]) -> list[
     """This device's shards of the sums of whole, partial gradients."""
     layouts = [route.layout for route in routes]
     joined = jnp.concatenate(list(map(_cut, gradients, layouts)), axis=2)
-    shards = reduce(joined, _joined(routes, joined.shape[2]), Level.DEVICE, Level.SHARD)
+    shards = reduce(joined[None], _joined(routes, joined.shape[2]), Level.DEVICE, Level.SHARD)[0]
     pairs = zip(_parts(shards, layouts), layouts, strict=True)
     return [shard.reshape(layout.shard_shape) for shard, layout in pairs]
 

@@ -39,7 +39,6 @@ class Codec:
 
 
 CodecPair = tuple[Codec | None, Codec | None]
-HADAMARD_POINTS = 32  # Part of the format of `pallas_kernels.Quantized`.
 
 # Users rely on these: a better recipe gets a name of its own.
 WEIGHT_RECIPE = Codec(8, 256)

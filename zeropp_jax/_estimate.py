@@ -34,7 +34,8 @@ _USED_ONCE = Usage(
     recurrent=False,
     early=False,
     scanned=False,
-    looked_up=False,
+    masked=False,
+    elementwise=False,
     stop=0,
     fallbacks=(),
 )

@@ -4,10 +4,11 @@ Everything here runs per device, inside a `shard_map`. What a device holds at ea
 
     level     value                                  gradient (partial sums)
     SHARD     encoded, (1, 1, *stack, bytes)         its shard
-    NODE      encoded, (1, nodes, *stack, bytes)     (nodes, *stack, piece)
+    NODE      encoded, (1, nodes, *stack, bytes)     (nodes, *stack, piece and flags)
     DEVICE    the whole leaf                         the whole leaf
 
 If both of its hops have the Hadamard transform, a gradient stays transformed at the node level.
+Its flags are numbers there, which stay above zero when partial sums are added.
 """
 
 import dataclasses
@@ -23,11 +24,22 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from pallas_kernels._rows import Cut, Rows
+from pallas_kernels._rows import Cut, Rows, pad_to
+from zeropp_jax import _flags
 from zeropp_jax._codec import Codec, CodecPair
 from zeropp_jax._grid import Axes, Grid
 from zeropp_jax._layout import Layout
-from zeropp_jax._wire import Format, Packed, Plain, between, send, sum_and_recode
+from zeropp_jax._wire import (
+    Format,
+    Packed,
+    Plain,
+    between,
+    mark,
+    marked,
+    send,
+    sum_and_recode,
+    with_end,
+)
 
 
 class Level(enum.IntEnum):
@@ -53,6 +65,10 @@ class Route:
       sink: The level at which the gradients of its uses are summed. `None` if it is frozen.
       early: Whether a stack is brought to those levels whole, instead of layer by layer.
       copy: The level of a lasting copy that its value is made from, instead of from the master.
+      spans: What the flags of its gradient span. There are none unless a hop quantizes that.
+      masked: Whether its partial gradients come with their *reach*: an array of the same shape
+        that is zero where masks and slices keep the loss from the leaf. All devices work out the
+        same, so it never travels.
     """
 
     layout: Layout
@@ -65,6 +81,8 @@ class Route:
     sink: Level | None = Level.SHARD
     early: bool = False
     copy: Level | None = None
+    spans: _flags.Spans = ()
+    masked: bool = False
 
     def with_layout(self, layout: Layout) -> Self:
         return dataclasses.replace(self, layout=layout)
@@ -112,10 +130,18 @@ class Route:
 
     @property
     def sink_shape(self) -> tuple[int, ...]:
-        """One device's partial gradient."""
-        if self.sink == Level.NODE:
-            return (self.grid.nodes, *self.layout.rows_shape[:-1], self.piece_size)
-        return self.layout.shape if self.sink == Level.DEVICE else self.layout.shard_shape
+        """One device's partial gradient, and after it on a first axis any reach."""
+        if self.sink == Level.SHARD:
+            return (1, *self.layout.shard_shape)
+        shape = self.node_rows.shape if self.sink == Level.NODE else self.layout.shape
+        return (1 + self.masked, *shape)
+
+    @property
+    def node_rows(self) -> Rows:
+        """A gradient at the node level, with a number for each bit that its flags take."""
+        layout = self.layout
+        shape = layout.parts[1] * layout.copies[1], *layout.rows_shape[:-1], self.piece_size
+        return Rows.last_axis(shape, room=8 * self.cross_node.room)
 
 
 def make_route(
@@ -127,8 +153,13 @@ def make_route(
     *,
     reduce_dtype: DTypeLike | None = None,
     force_codecs: bool = False,
+    spans: _flags.Spans = (),
+    masked: bool = False,
 ) -> Route:
-    """A route from shard to shard. A hop with no peers rounds nothing, unless that is forced."""
+    """A route from shard to shard. A hop with no peers rounds nothing, unless that is forced.
+
+    `spans` and `masked` apply only if the gradient is quantized.
+    """
     grid, (in_node, cross_node) = layout.grid, gradient_codecs
     sum_dtype = jnp.dtype(jnp.float32)
     if jnp.dtype(master_dtype) == jnp.float64:
@@ -143,13 +174,19 @@ def make_route(
     inside = gradient_format(in_node, grid.local_size)
     if grid.is_torus:  # The collective sums in the dtype that travels.
         inside = Plain(jnp.dtype(reduce_dtype or sum_dtype), scattered=True)
+    across = gradient_format(cross_node, grid.nodes)
+    if isinstance(inside, Plain) and isinstance(across, Plain):
+        spans, masked = (), False
+    flags = _flags.count(layout, spans)
     return Route(
         layout,
         dtype,
         sum_dtype,
         weights=wire_format(codec, layout.parts != (1, 1), dtype),
-        in_node=inside,
-        cross_node=gradient_format(cross_node, grid.nodes),
+        in_node=dataclasses.replace(inside, flags=flags),
+        cross_node=dataclasses.replace(across, flags=flags),
+        spans=spans,
+        masked=masked,
     )
 
 
@@ -186,31 +223,64 @@ def gather_encoded(value: jax.Array, route: Route, start: Level, stop: Level) ->
     return value
 
 
-def reduce(gradient: jax.Array, route: Route, start: Level, stop: Level) -> jax.Array:
-    """Sums partial gradients from one level down to another."""
+def reduce(terms: jax.Array, route: Route, start: Level, stop: Level) -> jax.Array:
+    """Sums partial gradients from one level down to another. Both are as in `Route.sink_shape`."""
     if start == stop:
-        return gradient.astype(route.sum_dtype)
+        return terms.astype(route.sum_dtype)
     if stop == Level.NODE:
-        wire, form = _exchange_inside(gradient, route), between(route.in_node, route.cross_node)[0]
-        with jax.named_scope("gradients_sum"):
-            rows = Rows.last_axis((*wire.shape[1:-1], route.piece_size))
-            return form.decode_sum(wire, rows, route.sum_dtype)
+        total = _sum_in_node(_exchange_inside(terms[0], route), route)
+        if not route.masked:
+            return total[None]
+        return jnp.stack([total, pad_to(_node_reach(terms, route), total.shape[-1])])
     if start == Level.DEVICE and _is_idle(route.cross_node, route.grid.nodes):
-        return _sum_to_shard(_exchange_inside(gradient, route), route, route.in_node)
-    return sum_arrivals(exchange_across(leave_node(gradient, route, start), route.grid), route)
+        wire, form = _exchange_inside(terms[0], route), route.in_node
+    else:
+        wire, form = exchange_across(leave_node(terms, route, start), route.grid), route.cross_node
+    return _sum_to_shard(wire, route, form, own_reach(terms, route, start))[None]
 
 
-def leave_node(gradient: jax.Array, route: Route, start: Level) -> jax.Array:
+def leave_node(terms: jax.Array, route: Route, start: Level) -> jax.Array:
     """The node's sum of a gradient, encoded: `(nodes, *stack, bytes)`."""
-    formats = route.in_node, route.cross_node
+    gradient, formats = terms[0], (route.in_node, route.cross_node)
     if start == Level.NODE:
         with jax.named_scope("gradients_encode"):
-            return between(*formats)[1].encode(gradient, Rows.last_axis(gradient.shape))
+            wire = between(*formats)[1].encode(gradient, route.node_rows)
+            flags = gradient[..., route.piece_size :] != 0
+            return mark(wire, flags, route.cross_node) if route.spans else wire
     if _is_idle(route.in_node, route.grid.local_size):
         return _encode_pieces(gradient, route, route.cross_node)[0]
-    wire = _exchange_inside(gradient, route)
+    arrived = _exchange_inside(gradient, route)
     with jax.named_scope("gradients_sum"):
-        return sum_and_recode(wire, route.piece_size, *formats, route.sum_dtype)
+        wire = sum_and_recode(arrived, route.piece_size, *formats, route.sum_dtype)
+        return mark(wire, marked(arrived, route.in_node), route.cross_node) if route.spans else wire
+
+
+def own_reach(terms: jax.Array, route: Route, level: Level) -> jax.Array | None:
+    """The reach of the piece that this device has to sum, if the leaf is masked."""
+    if not route.masked:
+        return None
+    pieces = terms[1, ..., : route.piece_size] if level == Level.NODE else _node_reach(terms, route)
+    return _own(pieces, route.grid.across) != 0
+
+
+def _node_reach(terms: jax.Array, route: Route) -> jax.Array:
+    """From the device level, the reach of the pieces that this device sums for its node."""
+    pieces = _piece_rows(route).take(_holder(terms[1], route.layout))
+    return _own(_by_device(pieces), route.grid.inside).astype(route.sum_dtype)
+
+
+def _own(entries: jax.Array, axes: Axes) -> jax.Array:
+    index = lax.axis_index(axes) if len(entries) > 1 else 0
+    return lax.dynamic_index_in_dim(entries, index, keepdims=False, allow_negative_indices=False)
+
+
+@jax.named_scope("gradients_sum")
+def _sum_in_node(wire: jax.Array, route: Route) -> jax.Array:
+    form, rows = between(route.in_node, route.cross_node)[0], route.node_rows
+    total = form.decode_sum(wire, rows, route.sum_dtype)
+    if not route.spans:
+        return total
+    return with_end(total, pad_to(marked(wire, form), rows.room).astype(total.dtype))
 
 
 @jax.named_scope("gradients_cross_node")
@@ -266,26 +336,47 @@ def _encode_pieces(gradient: jax.Array, route: Route, form: Format) -> jax.Array
 
     Devices that hold copies of one shard divide the work of summing it.
     """
+    wire = form.encode(_holder(gradient, route.layout), _piece_rows(route))
+    if route.spans:  # Each of those gets the flags of the whole shard.
+        flags = _flags.nonzero(gradient, route.layout, route.spans)[:, None, :, None]
+        wire = mark(wire, jnp.broadcast_to(flags, (*wire.shape[:-1], form.flags)), form)
+    return _by_device(wire)
+
+
+def _piece_rows(route: Route) -> Rows:
     layout = route.layout
     (local, node, *stack), (inside, across) = layout.rows.axes, map(Cut, layout.copies)
-    rows = Rows(layout.rows.shape, (local, inside, node, across, *stack), route.piece_size)
-    wire = form.encode(_holder(gradient, layout), rows)
-    return lax.collapse(lax.collapse(wire, 2, 4), 0, 2)
+    return Rows(layout.rows.shape, (local, inside, node, across, *stack), route.piece_size)
 
 
-def sum_arrivals(wire: jax.Array, route: Route) -> jax.Array:
+def _by_device(pieces: jax.Array) -> jax.Array:
+    """Joins the axes of `_piece_rows` into one inside a node and one across nodes."""
+    return lax.collapse(lax.collapse(pieces, 2, 4), 0, 2)
+
+
+def sum_arrivals(wire: jax.Array, route: Route, reach: jax.Array | None) -> jax.Array:
     """This device's shard of the gradient, from the terms of the piece that it has to sum."""
-    return _sum_to_shard(wire, route, route.cross_node)
+    return _sum_to_shard(wire, route, route.cross_node, reach)
 
 
-def _sum_to_shard(wire: jax.Array, route: Route, form: Format) -> jax.Array:
+def _sum_to_shard(
+    wire: jax.Array, route: Route, form: Format, reach: jax.Array | None
+) -> jax.Array:
     """After the sum, the holders of a shard's copies share their pieces: across nodes first."""
     pieces, length = 1, route.piece_size
+    if route.spans:
+        flagged = _flagged_piece(marked(wire, form), route)
+        reach = flagged if reach is None else flagged & reach
 
     @jax.named_scope("gradients_decode")
     def decode(into: Rows) -> jax.Array:
         rows = Rows(into.shape, (Cut(pieces), *into.axes), length)
-        return form.decode_sum(wire, rows, route.sum_dtype)
+        total = form.decode_sum(wire, rows, route.sum_dtype)
+        if reach is None:
+            return total
+        # A NaN stays: on one device a mask does not stop it either.
+        reached = rows.put(reach.reshape(*rows.leading, length)) | ~jnp.isfinite(total)
+        return jnp.where(reached, total, 0)
 
     inside, across = route.layout.copy_axes
     for axes, outward in (across, route.cross_node), (inside, route.in_node):
@@ -298,15 +389,25 @@ def _sum_to_shard(wire: jax.Array, route: Route, form: Format) -> jax.Array:
             with jax.named_scope("gradients_to_copies"):
                 # The sender decodes its own piece too, so that all copies stay the same.
                 wire = send(functools.partial(lax.all_gather, axis_name=axes, to="invarying"), wire)
-            wire = wire[None]
+            wire, reach = wire[None], None
             pieces, length = route.grid.count(axes), rows.length
     shard = route.layout.shard()
     return _leaf(decode(shard.rows), shard)
 
 
+def _flagged_piece(flags: jax.Array, route: Route) -> jax.Array:
+    """From the flags of this device's shard, the elements of its piece that they keep."""
+    layout, shard = route.layout, route.layout.shard()
+    rows = Rows(
+        shard.rows.shape, (Cut(math.prod(layout.copies)), *shard.rows.axes), route.piece_size
+    )
+    pieces = rows.take(_holder(_flags.flagged(flags, layout, route.spans), shard))
+    return _own(pieces, sum(layout.copy_axes, ()))[0, 0]
+
+
 def returning(outward: Format) -> Format:
-    """A finished sum returns as int8, so that it loses next to nothing more."""
+    """A finished sum returns as int8, so that it loses next to nothing more, and no zero."""
     if isinstance(outward, Plain):
-        return outward
+        return dataclasses.replace(outward, flags=0)
     block_size = max(outward.block_size, 256)
     return Packed(Codec(8, block_size, implementation=outward.codec.implementation))

@@ -93,6 +93,11 @@ class Layout:
         """
         if self.spare_axes:
             return Rows.last_axis((*self.parts, *self.rows_shape))
+        return self.rows_in_leaf
+
+    @property
+    def rows_in_leaf(self) -> Rows:
+        """Each layer of each shard as a row of the whole leaf."""
         # Each split becomes a dimension of its own, just before the one that it divides.
         splits = enumerate((self.local_dim, self.node_dim))
         places = [(dim or 0, axis) for axis, dim in splits]
@@ -100,7 +105,7 @@ class Layout:
         order, sizes = sorted(places), (*self.parts, *self.shard_shape)
         axes = (*places[:2], *((dim, 2) for dim in self.stack))
         shape = tuple(sizes[places.index(place)] for place in order)
-        return Rows(shape, tuple(map(order.index, axes)), self.rows_shape[-1])
+        return Rows(shape, tuple(map(order.index, axes)), math.prod(self._layer_shape))
 
     @property
     def spec(self) -> PartitionSpec:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from zeropp_jax._codec import HADAMARD_POINTS, untransformed
+from zeropp_jax import _flags
 from zeropp_jax._hops import Level, Route, make_route
 from zeropp_jax._interpreter import Timing, Usage
 from zeropp_jax._layout import Layout
@@ -59,8 +59,7 @@ def choose_route(
     trained = role is Role.TRAINED
     at_hand = copied and (copy == Level.DEVICE or layout.local_dim is None)
     codecs = plan._gradient_codecs if quantize and trained else (None, None)
-    if usage.looked_up and _mixes_rows(layout):
-        codecs = codecs[0] and untransformed(codecs[0]), codecs[1] and untransformed(codecs[1])
+    layer = [n for dim, n in enumerate(layout.shape) if dim not in layout.stack]
     route = make_route(
         layout,
         leaf.dtype,
@@ -69,6 +68,8 @@ def choose_route(
         codecs,
         reduce_dtype=plan._reduce_dtype_at(path),
         force_codecs=plan.force_codecs,
+        spans=_flags.ELEMENTS if usage.elementwise else _flags.rows_and_columns(layer),
+        masked=usage.masked and not usage.elementwise,
     )
     return dataclasses.replace(
         route, value=value, sink=max(sink, floor) if trained else None, early=early, copy=copy
@@ -94,8 +95,3 @@ def choose_timing(plan: Plan, leaf: Any, usage: Usage, route: Route) -> Timing:
 def _can_go_ahead(plan: Plan, usage: Usage) -> bool:
     """Whether the order of a leaf's layers is known: a scan takes them, or there is only one."""
     return plan._overlaps and plan._grid.size > 1 and (usage.scanned or not usage.stack)
-
-
-def _mixes_rows(layout: Layout) -> bool:
-    """Whether the transform would put noise into a table's unused rows, for Adam to scale up."""
-    return any(n % HADAMARD_POINTS for n in (*layout.shard_shape[-1:], layout.rows_shape[-1]))

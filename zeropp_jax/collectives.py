@@ -24,7 +24,7 @@ import optax
 from jax import lax
 from jax.typing import DTypeLike
 
-from zeropp_jax import _codec
+from zeropp_jax import _codec, _flags
 from zeropp_jax._codec import WEIGHT_RECIPE, Codec, CodecPair
 from zeropp_jax._grid import Axes, Grid
 from zeropp_jax._hops import Level, Route, encode_shard, gather, make_route, reduce
@@ -62,7 +62,7 @@ def all_gather(
         raise ValueError(f"dtype={dtype!r} is not valid: use a floating-point dtype or None.")
     axes, x, axis = _axes(axis_name), _floats(x), _dimension(x, axis)
     pair = _codec.gradient_codecs("gradient_codecs", gradient_codecs)
-    route = _route(axes, node_axis, x, dtype or x.dtype, codec, pair)
+    route = _route(axes, node_axis, x, axis, dtype or x.dtype, codec, pair)
     shard_dtype = x.dtype
 
     @jax.custom_vjp
@@ -106,7 +106,7 @@ def reduce_scatter(
         )
     shape = (*x.shape[:axis], x.shape[axis] // devices, *x.shape[axis + 1 :])
     pair = _codec.gradient_codecs("codecs", codecs)
-    route = _route(axes, node_axis, jax.ShapeDtypeStruct(shape, x.dtype), x.dtype, None, pair)
+    route = _route(axes, node_axis, jax.ShapeDtypeStruct(shape, x.dtype), axis, x.dtype, None, pair)
 
     @jax.custom_jvp
     def shard(x: jax.Array) -> jax.Array:
@@ -147,10 +147,9 @@ def reduce_gradients(
                 f"jax.lax.pcast(params, {axes}, to='varying')."
             )
         layout = Layout(grid, x.shape, ((),) * x.ndim)
-        route = make_route(
-            layout, x.dtype, x.dtype, None, pair if x.size >= min_size else (None, None)
-        )
-        total = reduce(x, route, Level.DEVICE, Level.SHARD) if x.size else jnp.zeros(x.shape)
+        own, spans = pair if x.size >= min_size else (None, None), _flags.rows_and_columns(x.shape)
+        route = make_route(layout, x.dtype, x.dtype, None, own, spans=spans)
+        total = _sum(x, route) if x.size else jnp.zeros(x.shape)
         # A hop with no peers has not told the type checker that all agree.
         total = lax.psum(
             total, [a for a in jax.typeof(total).manual_axis_type.varying if a in axes]
@@ -183,7 +182,13 @@ def _grid(axes: Axes, node_axis: str) -> Grid:
 
 
 def _route(
-    axes: Axes, node_axis: str, shard: Any, dtype: DTypeLike, codec: Codec | None, codecs: CodecPair
+    axes: Axes,
+    node_axis: str,
+    shard: Any,
+    axis: int,
+    dtype: DTypeLike,
+    codec: Codec | None,
+    codecs: CodecPair,
 ) -> Route:
     """For all shards on two leading dimensions, in the order of `axes`."""
     grid = _grid(axes, node_axis)
@@ -193,14 +198,20 @@ def _route(
     layout = dataclasses.replace(
         layout, local_dim=dims.get(grid.local or ""), node_dim=dims.get(grid.node or "")
     )
-    return make_route(layout, shard.dtype, jnp.dtype(dtype), codec, codecs)
+    whole = [n * grid.size if dim == axis else n for dim, n in enumerate(shard.shape)]
+    spans = tuple(None if dim is None else 2 + dim for dim in _flags.rows_and_columns(whole))
+    return make_route(layout, shard.dtype, jnp.dtype(dtype), codec, codecs, spans=spans)
 
 
 def _scatter(x: jax.Array, route: Route, axis: int) -> jax.Array:
     shape = route.layout.shape
     parts = x.reshape(*shape[2 : 2 + axis], *shape[:2], *shape[2 + axis :])
     parts = jnp.moveaxis(parts, (axis, axis + 1), (0, 1))
-    return reduce(parts, route, Level.DEVICE, Level.SHARD)[0, 0]
+    return _sum(parts, route)[0, 0]
+
+
+def _sum(x: jax.Array, route: Route) -> jax.Array:
+    return reduce(x[None], route, Level.DEVICE, Level.SHARD)[0]
 
 
 def _floats(x: Any) -> jax.Array:

@@ -148,9 +148,9 @@ class Codes:
         """Writes the zeros at the end of a row, which would else be whatever memory held."""
         blocks = place.shape[1]
         used, pitch = blocks * (self.encoding.code_bytes + SCALE_BYTES), self._pitch(place)
-        if used < pitch:
+        if used < (end := pitch - self.encoding.room):
             width = math.gcd(SCALE_BYTES, used)
-            starts = _spread(place.row * pitch, np.arange(used, pitch, width))
+            starts = _spread(place.row * pitch, np.arange(used, end, width))
             zeros = threads.constant(np.zeros(starts.shape[1]), f"uint{8 * width}")
             last = _both(place.block == blocks - 1, place.exists, starts.shape[1])
             mask = _both(place.tile.lane() == 0, last, starts.shape[1])
@@ -184,7 +184,8 @@ def is_lone(rows: Rows) -> bool:
 def alignment(rows: Rows) -> int:
     """Runs of this many elements are consecutive in memory, aligned, and in one piece."""
     strides, steps, (*outer, (size, stride)) = _dims(rows)
-    return math.gcd(size if stride == 1 else 1, *(n for _, n in (*strides, *steps, *outer)))
+    distances = (n for _, n in (*strides, *steps, *outer))
+    return math.gcd(size if stride == 1 else 1, rows.room, *distances)
 
 
 def _dims(rows: Rows) -> tuple[Dims, Dims, Dims]:

@@ -1,14 +1,14 @@
 """Decides what to do with each equation, and records every use of a weight."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from jax.extend import core, source_info_util
 
 from zeropp_jax._compat import open_jaxpr
 from zeropp_jax._grid import Grid
-from zeropp_jax._interpreter import scopes
+from zeropp_jax._interpreter import masks, scopes
 from zeropp_jax._interpreter.actions import Action, Bind, Defer, Island, OwnIsland, Pick
 from zeropp_jax._interpreter.batch import Origin, Rows, follow
 from zeropp_jax._interpreter.lazy import Fact, Lazy, combine, lazies_in
@@ -25,7 +25,7 @@ from zeropp_jax._interpreter.primitives import (
     size_of,
     static_indices,
 )
-from zeropp_jax._interpreter.usage import Fallback, Fetch, Source
+from zeropp_jax._interpreter.usage import Fallback, Fetch, Source, is_scattered
 
 Decision = tuple[Action, Sequence[Fact]]
 
@@ -98,12 +98,13 @@ class Analysis:
         followed = follow(self.grid, eqn, facts)
         if lazies and not any(lazy.opaque for lazy in lazies):
             if self._is_island(eqn, facts):
-                self._note_fetch(lazies)
+                self._note_own_fetch(eqn, facts)
                 return OwnIsland(), followed
             batched = any(isinstance(fact, int) for fact in facts)
             island = self._along_batch(eqn, followed[0]) if batched else self._new_rows(eqn, facts)
             if island:
-                self._note_fetch(lazies, looks_up=eqn.primitive.name == "gather")
+                taken = masks.cut(eqn, facts) if eqn.primitive.name == "gather" else facts
+                self._note_fetch(lazies_in(taken), masks.elementwise(eqn, facts))
                 return island, [island.result_dim]
             if not batched and (decision := self._weights_only(eqn, facts)):
                 return decision
@@ -174,7 +175,7 @@ class Analysis:
             return None
         all_steps, results = steps_of(eqn), []
         for steps, var in zip(all_steps, eqn.outvars, strict=True):
-            operands = facts
+            operands = masks.cut(eqn, facts)
             for i, step in enumerate(steps, 1):  # Only a last step removes a dimension.
                 lazy = combine(step, len(shape_of(var)) + len(steps) - i, operands)
                 operands = [lazy]
@@ -190,8 +191,20 @@ class Analysis:
         ndim = len(shape_of(eqn.invars[0]))
         return combine(squeeze(ndim, dim), ndim - 1, [layer])
 
-    def _note_fetch(self, lazies: Iterable[Lazy], *, looks_up: bool = False) -> None:
-        self.uses += [Fetch(source, self.depth, looks_up) for source in _sources(lazies)]
+    def _note_fetch(self, lazies: Sequence[Lazy], elementwise: Collection[int] = ()) -> None:
+        for source in _sources(lazies):
+            cuts = frozenset().union(*(lazy.cuts(source) for lazy in lazies))
+            self.uses.append(Fetch(source, self.depth, cuts, source.leaf in elementwise))
+
+    def _note_own_fetch(self, eqn: core.JaxprEqn, facts: list[Fact]) -> None:
+        """Inside the user's own `shard_map`, each device may have masks of its own."""
+        inner = dataclasses.replace(self, uses=[])
+        inputs = [x if isinstance(x, Lazy) else Origin.DATA for x in facts]
+        inner.walk(eqn.params["jaxpr"], inputs)
+        masked = {
+            x.source.leaf for x in inner.uses if isinstance(x, Fetch) and is_scattered(x.cuts)
+        }
+        self._note_fetch(lazies_in(facts), masked)
 
     def _note_fallback(
         self, eqn: core.JaxprEqn, sources: Iterable[Source], *, gathered: bool

@@ -36,10 +36,15 @@ class Recipe:
     outputs: tuple[int, ...]
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        values = self.values(inputs)
+        return [values[i] for i in self.outputs]
+
+    def values(self, inputs: Sequence[Any]) -> list[Any]:
+        """The inputs, and each step's result."""
         values = list(inputs)
         for operation, operands in self.steps:
             values.append(operation(*(values[i] for i in operands)))
-        return [values[i] for i in self.outputs]
+        return values
 
 
 def linearize(expressions: Sequence[Any]) -> tuple[Recipe, list[Any]]:

@@ -17,8 +17,9 @@ from zeropp_jax._hops import Level, Route
 from zeropp_jax._interpreter.actions import Island
 from zeropp_jax._interpreter.expression import Expression, Recipe, linearize
 from zeropp_jax._interpreter.operation import Operation
-from zeropp_jax._interpreter.parts import fetch
+from zeropp_jax._interpreter.parts import fetch, with_sink
 from zeropp_jax._interpreter.primitives import shape_of
+from zeropp_jax._interpreter.reach import reach
 from zeropp_jax._interpreter.weight import Weight, own_value
 
 
@@ -148,10 +149,13 @@ def _compute(
         rows = weight.shape[dim] // signature.grid.size
         return lax.dynamic_slice_in_dim(weight, part[0] * rows, rows, dim)
 
+    routes = {i: route for i, route in enumerate(signature.routes) if route}
     inputs = [
-        fetch(route, own_value(value, entry), sink) if route else value
-        for route, (value, entry), sink in zip(signature.routes, values, sinks, strict=True)
+        fetch(routes[i], own_value(*x)) if i in routes else x[0] for i, x in enumerate(values)
     ]
+    reached = reach(signature.recipe, inputs, [i for i, route in routes.items() if route.masked])
+    for i, route in routes.items():
+        inputs[i] = with_sink(route, inputs[i], sinks[i], reached.get(i))
     work, weights, others = signature.work, iter(signature.recipe(inputs)), iter(activations)
     operands = [
         own_rows(next(weights), spec) if lazy else next(others)

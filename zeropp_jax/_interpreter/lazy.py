@@ -8,7 +8,7 @@ from jax.extend import core
 
 from zeropp_jax._interpreter.batch import Rows
 from zeropp_jax._interpreter.operation import Step
-from zeropp_jax._interpreter.usage import Source
+from zeropp_jax._interpreter.usage import Cuts, Source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,10 +21,17 @@ class Axis:
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """A weight in a value: for each of the value's dimensions, its own, or `None`."""
+    """A weight in a value.
+
+    Attributes:
+      source: The weight.
+      axes: For each of the value's dimensions, its own, or `None`.
+      cuts: Where masks and slices may have left out some of it.
+    """
 
     source: Source
     axes: tuple[Axis | None, ...]
+    cuts: Cuts = frozenset()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +60,18 @@ class Lazy:
     def sources(self) -> tuple[Source, ...]:
         return tuple(dict.fromkeys(part.source for part in self.parts))
 
+    def cuts(self, source: Source) -> Cuts:
+        return frozenset().union(*(part.cuts for part in self.parts if part.source == source))
+
+    def cut(self, dims: Sequence[int]) -> Self:
+        """The same, if only some entries along these of its dimensions are used."""
+
+        def cut(part: Part) -> Part:
+            axes = (part.axes[dim] for dim in dims)
+            return dataclasses.replace(part, cuts=part.cuts | {x.dim if x else None for x in axes})
+
+        return dataclasses.replace(self, parts=tuple(map(cut, self.parts)))
+
     def pick(self, dim: int, index: int | None, *, depth: int, in_remat: bool, scan: bool) -> Self:
         """One entry along `dim`, which stays with size 1. `index` is `None` if it is computed.
 
@@ -79,7 +98,7 @@ class Lazy:
                 in_loop=in_loop,
                 scanned=scan,
             )
-            return Part(source, (*part.axes[:dim], None, *part.axes[dim + 1 :]))
+            return Part(source, (*part.axes[:dim], None, *part.axes[dim + 1 :]), part.cuts)
 
         return dataclasses.replace(self, parts=tuple(map(picked, self.parts)))
 
@@ -99,7 +118,7 @@ def combine(step: Step, ndim: int, operands: Sequence[object]) -> Lazy:
         return before and Axis(before.dim, before.entries[lanes[out].window])
 
     parts = (
-        Part(part.source, tuple(axis(i, part, out) for out in range(ndim)))
+        Part(part.source, tuple(axis(i, part, out) for out in range(ndim)), part.cuts)
         for i, lazy in lazies.items()
         for part in lazy.parts
     )

@@ -86,7 +86,7 @@ def make_sink(route: Route, master: jax.Array) -> jax.Array:
     assert level is not None
 
     def down(partials: list[jax.Array]) -> list[jax.Array]:
-        return [reduce(partials[0], route, level, Level.SHARD)]
+        return [reduce(partials[0], route, level, Level.SHARD)[0]]
 
     return _sinks((route,), down, [master])[0]
 
@@ -94,14 +94,14 @@ def make_sink(route: Route, master: jax.Array) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=0)
 def make_sinks(routes: Routes, masters: list[jax.Array]) -> list[jax.Array]:
     """The same for the leaves of one bucket."""
-    return _sinks(routes, functools.partial(_buckets.reduce_all, routes=routes), masters)
+    return _sinks(routes, lambda xs: _buckets.reduce_all([x[0] for x in xs], routes), masters)
 
 
 def zeros(routes: Routes) -> list[jax.Array]:
     """What the sinks of these routes hold in the forward pass."""
 
     def own() -> list[jax.Array]:
-        return [jnp.zeros((1, *route.sink_shape), route.sum_dtype) for route in routes]
+        return [jnp.zeros(route.sink_shape, route.sum_dtype) for route in routes]
 
     return routes[0].grid.per_device(own, (), [route.sink_spec for route in routes])()
 
@@ -112,8 +112,7 @@ def _sinks(routes: Routes, down: Callable[..., Any], masters: list[jax.Array]) -
     specs = [route.sink_spec for route in routes], [route.layout.spec for route in routes]
 
     def send(partials: list[jax.Array]) -> list[jax.Array]:
-        sums = down([partial[0] for partial in partials])
-        return [x.astype(dtype) for x, dtype in zip(sums, dtypes, strict=True)]
+        return [x.astype(dtype) for x, dtype in zip(down(partials), dtypes, strict=True)]
 
     def forward(masters: list[jax.Array]) -> list[jax.Array]:
         # `vmap` over masters must map their sinks too, or it would add up all their gradients.
@@ -128,24 +127,30 @@ def _sinks(routes: Routes, down: Callable[..., Any], masters: list[jax.Array]) -
     return sinks(masters)
 
 
-def fetch(route: Route, value: jax.Array, sink: jax.Array | None) -> jax.Array:
-    """In an island: the whole weight. Its transpose sends this device's gradient to the sink."""
-    grid, spec, level = route.grid, route.layout.whole_spec, route.sink
+def fetch(route: Route, value: jax.Array) -> jax.Array:
+    """In an island: the whole weight."""
     up = functools.partial(gather, route=route, start=route.value, stop=Level.DEVICE)
     # Unless the hops are per device along the user's axes too, each device there sends it all.
-    up_all = grid.per_others(up, route.value_spec, spec)
+    return route.grid.per_others(up, route.value_spec, route.layout.whole_spec)(value)
+
+
+def with_sink(route: Route, whole: jax.Array, sink: Any, reach: jax.Array | None) -> jax.Array:
+    """A fetched weight, whose transpose sends this device's gradient to the sink."""
+    level = route.sink
     if level is None:
-        return up_all(value)
+        return whole
 
-    def down(gradient: jax.Array) -> jax.Array:
-        return reduce(_final(gradient), route, Level.DEVICE, level)[None]
+    def down(terms: list[jax.Array]) -> jax.Array:
+        return reduce(_final(jnp.stack(terms)), route, Level.DEVICE, level)
 
-    whole = jax.custom_vjp(lambda value, _: up_all(value))
-    whole.defvjp(
-        lambda value, _: (up_all(value), None),
-        lambda _, gradient: (None, grid.per_others(down, spec, route.sink_spec)(gradient)),
-    )
-    return whole(value, sink)
+    def backward(reach: jax.Array | None, gradient: jax.Array) -> Any:
+        send = route.grid.per_others(down, route.layout.whole_spec, route.sink_spec)
+        terms = [gradient] if reach is None else [gradient, reach.astype(gradient.dtype)]
+        return None, send(terms), None
+
+    tapped = jax.custom_vjp(lambda whole, *_: whole)
+    tapped.defvjp(lambda whole, _, reach: (whole, reach), backward)
+    return tapped(whole, sink, reach)
 
 
 @jax.custom_jvp

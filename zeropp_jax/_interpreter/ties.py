@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from zeropp_jax import _convoy
 from zeropp_jax._compat import register_dce
-from zeropp_jax._hops import Level, exchange_across, leave_node, sum_arrivals
+from zeropp_jax._hops import Level, exchange_across, leave_node, own_reach, sum_arrivals
 from zeropp_jax._interpreter import parts
 
 Arrays = list[jax.Array]
@@ -180,17 +180,19 @@ register_dce(_hold_p, _hold_dce)
 @functools.partial(jax.jit, static_argnums=0)
 def _cross(routes: parts.Routes, inputs: Any, partials: Arrays) -> tuple[Any, Arrays]:
     grid = routes[0].grid
+    levels = [route.sink or Level.NODE for route in routes]
 
-    def encode(partials: Arrays) -> Arrays:
-        pairs = zip(partials, routes, strict=True)
-        return [leave_node(x[0], route, route.sink or Level.NODE) for x, route in pairs]
+    def encode(partials: Arrays) -> tuple[Arrays, list[Any]]:
+        each = partials, routes, levels
+        return list(map(leave_node, *each)), list(map(own_reach, *each))
 
-    def receive(parcels: _convoy.Parcels, wires: Arrays) -> Arrays:
-        return [x[None] for x in map(sum_arrivals, _convoy.unpack(parcels, wires), routes)]
+    def receive(parcels: _convoy.Parcels, wires: Arrays, reaches: list[Any]) -> Arrays:
+        arrived = _convoy.unpack(parcels, wires)
+        return [x[None] for x in map(sum_arrivals, arrived, routes, reaches)]
 
     own, specs = grid.own_spec, [route.sink_spec for route in routes]
     send = functools.partial(_convoy.send, collective=functools.partial(exchange_across, grid=grid))
-    wires = grid.per_device(encode, (specs,), own)(partials)
+    wires, reaches = grid.per_device(encode, (specs,), own)(partials)
     inputs, parcels = lax.optimization_barrier((inputs, grid.per_device(send, own, own)(wires)))
     specs = [dataclasses.replace(route, sink=Level.SHARD).sink_spec for route in routes]
-    return inputs, grid.per_device(receive, own, specs)(parcels, wires)
+    return inputs, grid.per_device(receive, own, specs)(parcels, wires, reaches)

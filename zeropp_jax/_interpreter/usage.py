@@ -4,6 +4,9 @@ import collections
 import dataclasses
 from collections.abc import Sequence
 
+# Dimensions of a leaf. `None` stands for one that is not the leaf's own, such as a reshape makes.
+Cuts = frozenset[int | None]
+
 
 @dataclasses.dataclass(frozen=True)
 class Source:
@@ -39,13 +42,15 @@ class Fetch:
     Attributes:
       source: The weight.
       depth: How many loops enclose it.
-      looks_up: Whether it takes some rows only.
+      cuts: The dimensions along which masks, slices and look-ups may leave out entries.
+      elementwise: Whether the batch decides for each element if it gets a gradient.
       stop: Numbers, in their order, the operations of the outermost scope that contain uses.
     """
 
     source: Source
     depth: int
-    looks_up: bool = False
+    cuts: Cuts = frozenset()
+    elementwise: bool = False
     stop: int = 0
 
 
@@ -81,7 +86,8 @@ class Usage:
       recurrent: Whether they are used at every turn of a loop.
       early: Whether fetching after each pick would fetch the same layer more than once.
       scanned: Whether a scan brings each layer to its uses.
-      looked_up: Whether it is a table, whose rows get gradients one by one.
+      masked: Whether masks or slices leave out elements that fill no row and no column.
+      elementwise: Whether such elements also depend on the batch.
       stop: That of its first fetch.
       fallbacks: The uses that are left to XLA.
     """
@@ -93,7 +99,8 @@ class Usage:
     recurrent: bool
     early: bool
     scanned: bool
-    looked_up: bool
+    masked: bool
+    elementwise: bool
     stop: int
     fallbacks: tuple[Fallback, ...]
 
@@ -105,22 +112,33 @@ def summarize(uses: Sequence[Fetch | Fallback], leaves: int) -> list[Usage]:
     return [_summarize_leaf(leaf_uses) for leaf_uses in by_leaf]
 
 
+def is_scattered(cuts: Cuts) -> bool:
+    """Whether what they leave out may be other than whole rows or columns."""
+    return len(cuts) > 1 or None in cuts
+
+
 def _summarize_leaf(uses: Sequence[Fetch | Fallback]) -> Usage:
     fetches = [use for use in uses if isinstance(use, Fetch)]
     stacks = {use.source.stack for use in fetches or uses}
     sites = collections.defaultdict(list)
     for fetch in fetches:
         sites[fetch.source.picks].append(fetch.source.site)
+    reused = len(sites) < len(fetches) or any(fetch.source.in_loop for fetch in fetches)
+    cuts = {fetch.cuts.union(fetch.source.stack if len(stacks) > 1 else ()) for fetch in fetches}
+    masked = is_scattered(frozenset().union(*cuts))
+    # What one use leaves out, another may reach for some tokens only.
+    mixed = masked and len(cuts) > 1 and (reused or len(stacks) > 1)
     return Usage(
         fetched=bool(fetches),
         stack=next(iter(stacks)) if len(stacks) == 1 else (),
         irregular=len(stacks) > 1,
-        reused=len(sites) < len(fetches) or any(fetch.source.in_loop for fetch in fetches),
+        reused=reused,
         recurrent=any(fetch.depth > fetch.source.depth for fetch in fetches),
         early=any(len(set(same)) > 1 for same in sites.values())
         or any(fetch.source.repeats for fetch in fetches),
         scanned=all(fetch.source.scanned for fetch in fetches),
-        looked_up=any(fetch.looks_up for fetch in fetches),
+        masked=masked,
+        elementwise=mixed or any(fetch.elementwise for fetch in fetches),
         stop=fetches[0].stop if fetches else 0,
         fallbacks=tuple(use for use in uses if isinstance(use, Fallback)),
     )
