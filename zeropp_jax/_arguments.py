@@ -38,7 +38,6 @@ class Arguments:
       weights: The path, master and role of each weight.
       whole_batch: The first argument that has rows.
       batch: Its arrays.
-      shared: The other arguments, without NNX objects.
       rest: All other arrays, the state of NNX objects included.
       plain: For each of those, whether it is outside those objects.
       has_objects: Whether there are NNX objects.
@@ -82,7 +81,6 @@ class Arguments:
         at = _find_batch(without(others, _is_nnx), plan.batch_dim)
         _, self._rebuild_params = split_arrays(pure)
         self.whole_batch = pure_others[at] if at < len(others) else None
-        self.shared = without(others[:at] + others[at + 1 :], is_node)
         self.batch, self._rebuild_batch = split_arrays(pure_others[at : at + 1])
         self.rest, self._rebuild_rest = split_arrays(
             (state, pure_others[:at], pure_others[at + 1 :])
@@ -126,7 +124,7 @@ class Arguments:
 
     def separate(self, outputs: list[Any]) -> tuple[list[Any], list[Any]]:
         """A list with an entry for each output, as the part for `result` and that for `update`."""
-        return outputs[: self._results], outputs[self._results :]
+        return outputs[: self._results], outputs[self._results :][: len(self.changes.arrays)]
 
     def targets(self, is_new: Sequence[bool]) -> list[tuple[str, int] | None]:
         """For each array of the new state, which of `weights` or `rest` it replaces, if any."""
@@ -136,6 +134,10 @@ class Arguments:
         return [
             None if x is None else places[id(x)] for x in self.changes.to_hand_on(is_new, trained)
         ]
+
+    def batch_of(self, arrays: Sequence[Any]) -> PyTree:
+        """The batch, with other arrays."""
+        return self._rebuild_batch(arrays)[0]
 
     def changed_rest(self, rest: Sequence[Any], change: Callable[..., Any]) -> list[Any]:
         """`rest`, with `change` applied to the positional arguments after the batch."""

@@ -13,9 +13,9 @@ from zeropp_jax import _copy
 from zeropp_jax._arguments import Arguments
 from zeropp_jax._explicit import constrained, is_explicit
 from zeropp_jax._hops import Route
-from zeropp_jax._interpreter import Ledger, Program, Timing, Usage, Weight
+from zeropp_jax._interpreter import Ledger, Program, Timing, Trace, Usage, Weight
 from zeropp_jax._layout import Layout
-from zeropp_jax._microbatches import ONE_BATCH, Microbatches, Split, check_shared
+from zeropp_jax._microbatches import Microbatch, Microbatches
 from zeropp_jax._plan import Plan
 from zeropp_jax._roles import Role
 from zeropp_jax._routing import choose_route, choose_timing
@@ -59,7 +59,7 @@ class Call:
     Attributes:
       plan: The plan.
       microbatches: How the batch is to be split.
-      split: Its parts, if a loop runs over them.
+      microbatch: `f` of one part, if a loop runs over them.
       arguments: The arguments, taken apart.
       leaves: The weights among the parameters.
       program: `f` of one micro-batch, traced. `None` if it can simply be called.
@@ -79,11 +79,15 @@ class Call:
         self._copy = kwargs.pop("weight_copy", None)
         self.arguments = given = Arguments(plan, f, trainable, params, args, kwargs)
         self.leaves = self._leaves()
-        self.split = self.program = None
+        self.microbatch = self.program = None
+        types = [self._type(leaf) for leaf in self.leaves]
         if microbatches.count > 1 or microbatches.carry:
-            self.split = Split(plan._grid, given.whole_batch, plan.batch_dim, microbatches.count)
-        if self.split or not is_idle(plan) or given.has_objects or is_explicit(plan._grid):
-            self.program = self._trace()
+            self.microbatch = part = Microbatch(plan, given, types, microbatches)
+            self.program = self.program_of(part.trace)
+        elif not is_idle(plan) or given.has_objects or is_explicit(plan._grid):
+            trace = Trace.of(plan._grid, given, types, given.batch, given.rest)
+            self.program = self.program_of(trace)
+        if self.program:
             refreshed = self._copy is not None and self._copy._refreshed
             lossless = is_idle(plan) or not (plan._weight_codec or refreshed)
             _, exact = given.separate([lossless or x for x in self.program.from_masters])
@@ -133,21 +137,13 @@ class Call:
         leaves = ((i, master, self.leaves[i]) for i, master in masters)
         return self.program.weights({i: (m, x.route, x.timing, x.copy) for i, m, x in leaves})
 
-    def _trace(self) -> Program:
-        plan, given = self.plan, self.arguments
+    def program_of(self, trace: Trace) -> Program:
+        plan, batch, rest = self.plan, self.arguments.batch, self.arguments.rest
+        if self.microbatch:
+            batch, rest = self.microbatch.arguments()
+            rest += self.microbatch.extras()
         types = [self._type(leaf) for leaf in self.leaves]
-        batch = self.split.example() if self.split else given.batch
-        try:
-            program = Program(
-                plan._grid, given, types, batch, given.rest, plan.batch_dim, is_idle(plan)
-            )
-        except Exception as error:
-            if self.split and any(self.split.rows in x.shape for x in given.rest):
-                error.add_note(ONE_BATCH)
-            raise
-        if self.split and self.microbatches.count > 1:
-            check_shared(given.shared, program.closure, self.split.rows, plan.batch_dim)
-        return program
+        return Program(plan._grid, trace, types, batch, rest, plan.batch_dim, is_idle(plan))
 
     def _leaves(self) -> list[Leaf]:
         plan, weights, copies = self.plan, self.arguments.weights, {}
@@ -181,7 +177,7 @@ class Call:
             leaf.layout,
             usage,
             copied=leaf.copy is not None and leaf.role is Role.TRAINED,
-            accumulating=self.split is not None,
+            accumulating=self.microbatch is not None,
         )
         timing = choose_timing(self.plan, leaf.array, usage, route)
         return dataclasses.replace(leaf, usage=usage, route=route, timing=timing)

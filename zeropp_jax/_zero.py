@@ -274,9 +274,8 @@ class Zero(Plan):
           refresh: The bits or the codec of `refresh_weight_copy`, by default 4. It is counted if
             trained leaves are read from `weight_copy`.
         """
-        return _accounting.report(
-            self, loss_fn, trainable, params, args, kwargs, Microbatches(microbatches), refresh
-        )
+        parts = Microbatches(microbatches, lambda _: 1)  # How they add up changes no traffic.
+        return _accounting.report(self, loss_fn, trainable, params, args, kwargs, parts, refresh)
 
     def abstract(self, tree: PyTree) -> PyTree:
         """Parameters or optimizer state as `ShapeDtypeStruct`s with this plan's shardings.

@@ -8,6 +8,7 @@ from zeropp_jax._interpreter.batch import row_dim
 from zeropp_jax._interpreter.ledger import Ledger, weighted
 from zeropp_jax._interpreter.program import Program
 from zeropp_jax._interpreter.streaming import Stream, Sweep
+from zeropp_jax._interpreter.trace import Trace
 from zeropp_jax._interpreter.traffic import received_bytes
 from zeropp_jax._interpreter.usage import Fallback, Usage
 from zeropp_jax._interpreter.weight import Timing, Weight
@@ -19,6 +20,7 @@ __all__ = [
     "Stream",
     "Sweep",
     "Timing",
+    "Trace",
     "Usage",
     "Weight",
     "received_bytes",

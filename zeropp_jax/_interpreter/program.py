@@ -1,39 +1,33 @@
-"""A function of parameters, traced and analysed."""
+"""A function of parameters, analysed and ready to run."""
 
-import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from zeropp_jax._compat import prune, trace
-from zeropp_jax._explicit import automatic, either_way, is_explicit, typed, untyped
+from zeropp_jax._explicit import automatic, is_explicit, typed, untyped
 from zeropp_jax._grid import Grid
 from zeropp_jax._hops import Route
 from zeropp_jax._interpreter.actions import Bind
 from zeropp_jax._interpreter.analysis import Analysis
 from zeropp_jax._interpreter.batch import Origin, Rows, row_dim
 from zeropp_jax._interpreter.execution import Execution
-from zeropp_jax._interpreter.forwarding import tokens
 from zeropp_jax._interpreter.itinerary import Itinerary
 from zeropp_jax._interpreter.lazy import Lazy
 from zeropp_jax._interpreter.ledger import Ledger
+from zeropp_jax._interpreter.trace import Trace
 from zeropp_jax._interpreter.usage import summarize
 from zeropp_jax._interpreter.weight import Timing, Weight, ready_together
 
 
 class Program:
-    """`f(weights, batch, rest)`, where each argument is a list of arrays.
-
-    `f` returns a list of arrays too, and for each the array that it replaces, or `None`. A result
-    that is sure to be the same as that is not computed, and comes back as `None`.
+    """A traced `f(weights, batch, rest)`. A result that is not new comes back as `None`.
 
     With `idle`, nothing has to travel, and every operation runs as it is.
 
     Attributes:
-      closure: The arrays that `f` closes over.
       usages: How `f` uses each weight.
       is_new: For each result, whether it is computed.
       from_masters: For each, whether it is computed from masters and not from fetched weights.
@@ -42,7 +36,7 @@ class Program:
     def __init__(
         self,
         grid: Grid,
-        f: Callable[..., tuple[list[Any], list[Any]]],
+        trace: Trace,
         weights: Sequence[jax.ShapeDtypeStruct],
         batch: Sequence[Any],
         rest: Sequence[Any],
@@ -50,13 +44,8 @@ class Program:
         idle: bool,
     ) -> None:
         self._grid, self._dtypes = grid, [weight.dtype for weight in weights]
-        attempt = functools.partial(_trace, grid, f, (weights, batch, rest))
-        self._auto, (jaxpr, consts, (_, replaced)) = either_way(grid, attempt)
-        self.closure, self._rest = consts, rest
-        found = tokens(jaxpr, jaxpr.outvars, by_value=True)
-        olds = iter(found[len(replaced) :])
-        self.is_new = [x is None or next(olds) != found[i] for i, x in enumerate(replaced)]
-        self._jaxpr = prune(jaxpr, self.is_new + [False] * (len(found) - len(replaced)))
+        self._jaxpr, consts, self._auto = trace.jaxpr, trace.closure, trace.is_auto
+        self._closure, self._rest, self.is_new = consts, rest, trace.is_new
 
         def size(x: Any) -> int | None:
             dim = row_dim(x, batch_dim)
@@ -105,7 +94,7 @@ class Program:
         itinerary = Itinerary(weights, [usage.stop for usage in self.usages])
         execution = Execution(self._grid, ledger=ledger, itinerary=itinerary)
         with automatic(self._grid):
-            inputs = [*self.closure, *weights, *batch, *rest]
+            inputs = [*self._closure, *weights, *batch, *rest]
             results = execution.run(self._jaxpr, self._actions, inputs)
             return self._spread(execution.arrays(results, gather=False))
 
@@ -118,7 +107,7 @@ class Program:
         specs = self._spread([self._spec(i, masters) for i in range(len(self._results))])
         return [
             None if x is None else typed(self._grid, x, jax.P(*[None] * (i in stacked), *spec))
-            for i, (x, spec) in enumerate(zip(results, specs, strict=True))
+            for i, (x, spec) in enumerate(zip(results, specs, strict=False))
         ]
 
     def _spec(self, result: int, masters: Sequence[jax.Array]) -> PartitionSpec:
@@ -134,17 +123,6 @@ class Program:
     def _spread(self, computed: Sequence[Any]) -> list[Any]:
         remaining = iter(computed)
         return [next(remaining) if is_new else None for is_new in self.is_new]
-
-
-def _trace(grid: Grid, f: Callable[..., Any], arguments: Any, auto: bool) -> Any:
-    def bare(x: Any) -> jax.ShapeDtypeStruct:
-        aval = jax.typeof(x)
-        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
-
-    if auto and is_explicit(grid):
-        arguments = jax.tree.map(bare, arguments)
-    with automatic(grid, auto):
-        return trace(f, *arguments)
 
 
 def _origin(constant: Any) -> Origin:

@@ -1,0 +1,74 @@
+"""A function of parameters as a jaxpr."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+from jax.extend import core
+
+from zeropp_jax._compat import prune, trace
+from zeropp_jax._explicit import automatic, either_way, is_explicit
+from zeropp_jax._grid import Grid
+from zeropp_jax._interpreter.forwarding import tokens
+
+# From lists of weights, of the batch's arrays and of the others, to a list of results and, for
+# each of those, the array that it replaces or `None`.
+Function = Callable[..., tuple[list[Any], list[Any]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """`f(weights, batch, rest)`, less the results that are sure to be what they replace.
+
+    Attributes:
+      jaxpr: It takes the closure, and then the three lists.
+      closure: The arrays that `f` closes over.
+      is_auto: Whether it was traced with Auto axes only.
+      is_new: For each result of `f`, whether the jaxpr computes it.
+    """
+
+    jaxpr: core.Jaxpr
+    closure: list[Any]
+    is_auto: bool
+    is_new: list[bool]
+
+    @classmethod
+    def of(cls, grid: Grid, f: Function, *arguments: Sequence[Any]) -> Self:
+        auto, (jaxpr, closure, (_, replaced)) = either_way(
+            grid, lambda auto: _trace(grid, f, arguments, auto)
+        )
+        found = tokens(jaxpr, jaxpr.outvars, by_value=True)
+        olds = iter(found[len(replaced) :])
+        is_new = [x is None or next(olds) != found[i] for i, x in enumerate(replaced)]
+        jaxpr = prune(jaxpr, is_new + [False] * (len(found) - len(replaced)))
+        return cls(jaxpr, closure, auto, is_new)
+
+    def rewritten(self, grid: Grid, f: Callable[..., list[Any]], *arguments: Sequence[Any]) -> Self:
+        """The trace of a function that returns what this jaxpr does, and then perhaps more."""
+        jaxpr, closure, _ = _trace(grid, f, arguments, self.is_auto)
+        more = [True] * (len(jaxpr.outvars) - len(self.jaxpr.outvars))
+        return type(self)(jaxpr, closure, self.is_auto, self.is_new + more)
+
+    def only(self, results: Sequence[int]) -> Self:
+        """The same, with no results but those at these positions."""
+        wanted = [i in results for i, is_new in enumerate(self.is_new) if is_new]
+        is_new = [is_new and i in results for i, is_new in enumerate(self.is_new)]
+        return dataclasses.replace(self, jaxpr=prune(self.jaxpr, wanted), is_new=is_new)
+
+    def used_arguments(self) -> set[int]:
+        """Their positions, counted through the three lists."""
+        atoms = [*self.jaxpr.outvars, *(x for eqn in self.jaxpr.eqns for x in eqn.invars)]
+        used = set(map(id, atoms))
+        return {i for i, x in enumerate(self.jaxpr.invars[len(self.closure) :]) if id(x) in used}
+
+
+def _trace(grid: Grid, f: Callable[..., Any], arguments: Any, auto: bool) -> Any:
+    def bare(x: Any) -> jax.ShapeDtypeStruct:
+        aval = jax.typeof(x)
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+    if auto and is_explicit(grid):
+        arguments = jax.tree.map(bare, arguments)
+    with automatic(grid, auto):
+        return trace(f, *arguments)
