@@ -104,6 +104,8 @@ def mlp_loss(params, x):
 # What the scalar of `mlp()` adds to the cross-node bits a parameter on 2 x 4 devices. Each of a
 # node's devices receives the smallest payload, 16 bytes, in an all-to-all and in an all-gather.
 GAIN_BITS = 4 * 2 * 16 * 8 / 256**2
+# What qgZ's flags add for one of its matrices: 32 rows and 256 columns a shard, in 48 bytes.
+FLAG_BITS = 48 * 8 / (32 * 256)
 
 
 def mlp(layers=2, width=256, rows=24):

@@ -273,7 +273,9 @@ def test_the_report_shows_what_summing_in_the_node_costs():
         )
         for flag in (True, False)
     )
-    assert (summed.gradient_buffer_bytes, declined.gradient_buffer_bytes) == (summed.parameters, 0)
+    flags = 8 * 2 * 640 * 4  # A number for each row and column of two shards, in whole 128s.
+    assert summed.gradient_buffer_bytes == summed.parameters + flags
+    assert declined.gradient_buffer_bytes == 0
     assert "4, summed in each node" in str(summed)
     assert "4, whose gradients travel one by one" in str(declined)
 

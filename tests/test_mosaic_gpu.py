@@ -191,7 +191,8 @@ def test_a_tensor_parallel_step_for_h100s_calls_the_kernels(h100s):
     compiled = compile_step(zero, loss, params, array((16, 512), jnp.bfloat16, ("node", "local")))
     assert KERNEL_CALL in compiled.as_text()
     bits = hlo.bits_per_parameter(hlo.collectives(compiled, 8), 3 * 512**2, 2)
-    assert bits == pytest.approx(8.125 + 4.25, abs=0.01)
+    flags = (80 + 48 + 80) * 8 / (3 * 64 * 256)  # Of the three leaves' shards.
+    assert bits == pytest.approx(8.125 + 4.25 + flags, abs=0.01)
 
 
 def test_the_public_collectives_call_the_kernels_under_check_vma(h100s):

@@ -13,6 +13,7 @@ from zeropp_jax import _differences
 from zeropp_jax._accumulation import differentiate
 from zeropp_jax._call import Call, Leaf, is_idle
 from zeropp_jax._codec import Codec, difference_codec
+from zeropp_jax._flags import ELEMENTS
 from zeropp_jax._footprint import copy_bytes, shard_bytes, sink_bytes
 from zeropp_jax._graph import Graph
 from zeropp_jax._hops import Level, Route
@@ -181,9 +182,10 @@ def _describe(plan: Plan, leaf: Leaf, accumulating: bool, codec: Codec) -> LeafR
         packed = any(isinstance(x, Packed) for x in formats)
         status = "compressed" if packed or _sends_differences(plan, leaf, codec) else "uncompressed"
         in_node = accumulating and plan.secondary_partition and plan.accumulate_in_node
-        hops = zip(plan._gradient_codecs, formats[1:], strict=True)
-        if any(isinstance(x, Packed) and x.codec != asked for asked, x in hops):
-            notes.append("no Hadamard transform")
+        if route.spans == ELEMENTS:
+            notes.append("a flag for each element")
+        elif route.masked:
+            notes.append("masked")
         if is_small(plan, leaf.array, usage):
             notes.append("small")
         elif plan.stage > 1 and (route.sink or 0) > (Level.NODE if in_node else Level.SHARD):
