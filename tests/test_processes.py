@@ -65,7 +65,9 @@ def test_two_hosts_give_the_losses_of_one_process(tmp_path, cluster, unbroken):
         assert (result["shard"], result["params"], result["global batch"]) == (8, True, True)
         assert result["keys"] == keys
         assert result["pretrained"] == sum(range(4 * 8))
-        assert "6 rows, which 4 devices" in result["odd rows"]
+        assert result["odd rows"] == list(range(6))
+        assert "6 rows, which this process's 4 devices" in result["odd rows in one node"]
+        assert "pass what has none beside the batch" in result["no rows"]
         assert "in 1 of its leaves, such as b" in result["other params"]
         assert "different models" in result["other keys"]
         assert "different models" in result["other seeds"]

@@ -108,7 +108,9 @@ def placement(zero):
             whole(zero.shard_batch(params["w"])), square, equal_nan=True
         ),
         "keys": np.asarray(whole(jax.random.key_data(keys))).tolist(),
-        "odd rows": refused(zero.shard_batch, np.ones(6)),
+        "odd rows": np.asarray(whole(zero.shard_batch(np.arange(3) + 3 * rank))).tolist(),
+        "odd rows in one node": refused(zpp.Zero(zpp.make_mesh(8)).shard_batch, np.ones(6)),
+        "no rows": refused(zero.shard_batch, {"x": np.ones(4), "class weights": np.ones(3)}),
         "other params": refused(zero.shard_params, {"a": np.ones(8), "b": np.full(8, rank)}),
         "other keys": refused(zero.init, init, jax.random.key(rank)),
         "other seeds": refused(

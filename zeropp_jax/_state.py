@@ -1,4 +1,4 @@
-"""Puts arrays that exist already on the mesh: parameters and batches."""
+"""Puts parameters that exist already on the mesh."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -74,34 +74,6 @@ def map_placed(plan: Plan, f: Callable[[Any, Any], Any], tree: PyTree) -> PyTree
     """Applies `f(array, its sharding)` to each array of a tree."""
     arrays, rebuild = split_arrays(tree)
     return rebuild(map(f, arrays, map(plan._grid.sharding, plan._specs(tree))))
-
-
-def shard_batch(grid: Grid, batch: PyTree, batch_dim: int) -> PyTree:
-    found: dict[int, str] = {}
-
-    def shard(path: str, x: Any) -> jax.Array:
-        if isinstance(x, jax.core.Tracer):
-            raise ValueError("shard_batch got a traced batch: call it outside jit, on real arrays.")
-        dim = min(batch_dim, x.ndim - 1) if x.ndim else None
-        sharding, own = grid.sharding(grid.rows(dim)), _transfer.is_own(grid, x)
-        if dim is not None and not (isinstance(x, jax.Array) and x.sharding == sharding):
-            check_rows(path, x.shape[dim], _own_parts(grid) if own else grid.size)
-            found[x.shape[dim]] = path
-        if batch_dim and len(found) > 1:
-            raise ValueError(
-                f"With batch_dim={batch_dim}, the batch's leaves have different numbers of rows, "
-                f"{ {path: rows for rows, path in found.items()} }: move each one's rows there."
-            )
-        return (_transfer.from_rows if own else jax.device_put)(x, sharding)
-
-    return split_arrays(batch)[1](shard(path, x) for path, x in named_arrays(batch))
-
-
-@functools.cache
-def _own_parts(grid: Grid) -> int:
-    """How many parts of a batch this process holds."""
-    held = grid.sharding(grid.rows()).addressable_devices_indices_map((grid.size,))
-    return len(set(map(str, held.values())))
 
 
 def check_rows(path: str, rows: int, devices: int) -> None:
