@@ -8,18 +8,23 @@ import subprocess
 import sys
 import weakref
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from flax import nnx
+from flax.training import train_state
 from safetensors.numpy import load_file
 
 import zeropp_jax as zpp
 from commands import environment, refusal, zeropp
 from helpers import mesh_of, normal
-from zeropp_jax._cli import files
+from zeropp_jax._cli import files, selection
+from zeropp_jax._cli.checkpoint import Stored
 from zeropp_jax._cli.main import main
+from zeropp_jax._tree import path_name
 
 WEIGHTS = normal({"embed": (50, 24), "layers": [{"w": (24, 48)}, {"w": (48, 7)}], "scale": ()})
 FLAT = {"embed": WEIGHTS["embed"], "scale": WEIGHTS["scale"]} | {
@@ -84,6 +89,9 @@ def test_bfloat16_from_a_step_or_an_item(run, out, inside):
 
 ONE = np.ones(3, np.float32)
 MOMENTS = optax.adam(1).init({"params": {"w": ONE}})
+W, STATS, KEY = {"w": ONE}, {"m": ONE}, np.zeros(2, np.uint32)
+BOTH = ["params/w", "batch_stats/m"]
+ADAM = optax.adam(1).init(W)
 
 
 @pytest.mark.parametrize(
@@ -97,10 +105,95 @@ MOMENTS = optax.adam(1).init({"params": {"w": ONE}})
         ({"state": {"params": {"w": ONE}, "opt_state": MOMENTS}}, [], ["w"]),
         ({"ema": {"a": ONE}, "ema2": {"b": ONE}, "opt": MOMENTS}, ["--tree", "ema"], ["a"]),
         ({"a": {"w": ONE, "gap": None}, "nu": ONE}, ["--tree", "/"], ["a/w", "nu"]),
+        ({"params": W, "batch_stats": STATS, "opt_state": ADAM, "step": 3, "rng": KEY}, [], BOTH),
+        ({"state": {"params": W, "opt_state": ADAM}, "batch_stats": STATS}, [], BOTH),
+        (({"params": W, "batch_stats": STATS}, ADAM, 3), [], BOTH),
+        ({"params": W, "ema": W}, [], ["params/w", "ema/w"]),
+        ({"params": W, "ema_params": W, "tx": ADAM}, [], ["w"]),
+        ({"params": {"opt": W, "a": {"nu": ONE}}, "o": ADAM}, [], ["opt/w", "a/nu"]),
+        ({"params": W, "tx": ({"own": W}, ADAM)}, [], ["w"]),
+        (
+            {"a": {"p": W}, "b": {"p": STATS}, "c": ADAM},
+            ["--tree", "a/p", "--tree", "b/p"],
+            ["a/p/w", "b/p/m"],
+        ),
     ],
 )
 def test_which_tree_is_written(tmp_path, out, tree, options, names):
     assert_same(export(saved(tmp_path / "c", tree), out, *options), dict.fromkeys(names, ONE))
+
+
+OPTIMIZERS = {
+    "momentum": optax.sgd(1, 0.9),
+    "schedule": optax.sgd(lambda _: 1),
+    "lion": optax.scale_by_lion(),
+    "adafactor": optax.adafactor(1, min_dim_size_to_factor=2),
+    "rmsprop": optax.rmsprop(1),
+    "lbfgs": optax.lbfgs(),
+    "muon": optax.contrib.muon(1),
+    "accumulated": optax.MultiSteps(optax.sgd(1), 2),
+    "injected": optax.inject_hyperparams(optax.sgd)(1.0),
+    "loss scale": zpp.dynamic_loss_scale(optax.sgd(1)),
+}
+
+
+def chosen(tree):
+    """The default trees, for a checkpoint that need not be written."""
+    leaves = jax.tree.leaves_with_path(jax.eval_shape(lambda: tree))
+    arrays = [Stored(path_name(keys), x.shape, x.dtype, "", 0) for keys, x in leaves]
+    return selection.model_trees(arrays)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_optimizer_state_is_known_under_any_name(name):
+    state = jax.eval_shape(OPTIMIZERS[name].init, WEIGHTS)
+    state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), state)
+    assert chosen((WEIGHTS, state)) == ["0"]
+    assert chosen({"net": WEIGHTS, "state": state, "step": 1}) == ["net"]
+    assert chosen({"weights": WEIGHTS, "state": STATS, "tx": state}) == ["weights", "state"]
+
+
+def test_the_state_of_16_bit_weights_is_optimizer_state():
+    half = {"w": jnp.ones((8, 8), jnp.bfloat16)}
+    state = zpp.Zero(mesh_of("1x1")).shard_optimizer(optax.adam(1)).init(half)
+    assert chosen((half, state)) == ["0"]
+
+
+def test_flax_containers_and_trained_scalars():
+    model = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
+    for tx in (optax.sgd(1), optax.adam(1)):
+        assert chosen(nnx.state((model, nnx.Optimizer(model, tx, wrt=nnx.Param)))) == ["0"]
+    state = train_state.TrainState.create(apply_fn=None, params=WEIGHTS, tx=optax.lion(1))
+    assert chosen({"run": state, "losses": ONE}) == ["run/params"]
+    trained = {"params": W, "temperature": 1.0}
+    assert chosen(trained | {"o": optax.adam(1).init(trained), "loss": 2.0}) == [*trained]
+
+
+@pytest.mark.parametrize(
+    ("tree", "reason"),
+    [
+        (ADAM[0], "all of it looks like optimizer state"),
+        (optax.sgd(1, 0.9).init(W), "0 looks like optimizer state"),
+        ((W, STATS, ADAM), "no one tree named params"),
+        ({"params": W, "velocity": W}, "velocity is shaped like params"),
+        ((WEIGHTS, (WEIGHTS, WEIGHTS)), "1 is shaped like 0"),
+        ({"opt": STATS, "head": W}, "opt seems to hold both"),
+        ({"prior": {"mu": ONE, "nu": ONE}, "head": W}, "prior seems to hold both"),
+        ({x: {"params": W, "opt_state": ADAM} for x in "gd"}, "no one tree named params"),
+    ],
+)
+def test_what_may_be_either_is_refused(tree, reason):
+    with pytest.raises(selection.Unclear, match=reason):
+        chosen(tree)
+
+
+def test_model_state_in_an_item_of_its_own_is_kept(tmp_path, capfd, out):
+    items = {"params": W, "batch_stats": STATS, "opt_state": ADAM}
+    with ocp.CheckpointManager(tmp_path / "c") as manager:
+        saves = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
+        manager.save(0, args=ocp.args.Composite(**saves))
+    assert_same(export(tmp_path / "c", out), dict.fromkeys(BOTH, ONE))
+    assert capfd.readouterr().out.endswith("Left out: opt_state\n")
 
 
 def test_an_item_named_model_may_hold_its_optimizer_too(tmp_path, out):
@@ -127,9 +220,9 @@ def test_bad_input_gets_one_line_and_no_file(tmp_path, capfd, run, out):
         (run, ["--tree", "param"], "no arrays in 'param': it has opt_state, params"),
         (run, ["--dtype", "int8"], "invalid choice"),
         (
-            saved(tmp_path / "pair", ({"w": ONE}, optax.sgd(1, 0.9).init({"w": ONE}))),
+            saved(tmp_path / "three", (W, STATS, optax.sgd(1, 0.9).init(W))),
             [],
-            "--tree, from 0, 1",
+            "--tree, from 0, 1, 2",
         ),
         (saved(tmp_path / "complex", {"z": ONE * 1j}), [], "cannot hold the complex64 array z"),
     ]:

@@ -6,6 +6,7 @@ import tracemalloc
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
@@ -72,12 +73,64 @@ def test_tensors_are_renamed_converted_stacked_and_cast_and_new_leaves_kept(tmp_
 
 def test_an_export_of_an_nnx_model_with_int8_weights_loads_again(tmp_path):
     model = ZERO.quantize_frozen(nnx.Linear(256, 128, rngs=nnx.Rngs(0)), False)
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "run", nnx.state(model))
-    assert main(["export", str(tmp_path / "run"), str(tmp_path / "w.safetensors")]) == 0
-    loaded = ZERO.load_safetensors(tmp_path / "w.safetensors", ZERO.abstract(model))
+    loaded = ZERO.load_safetensors(exported(tmp_path, nnx.state(model)), ZERO.abstract(model))
     assert isinstance(loaded, nnx.Linear)
     assert_close(nnx.state(loaded), nnx.state(model), 0)
+
+
+class Stateful(nnx.Module):
+    def __init__(self, rngs):
+        self.first, self.last = (nnx.Linear(128, 128, rngs=rngs) for _ in range(2))
+        self.last.kernel = self.first.kernel
+        self.norm, self.dropout = nnx.BatchNorm(128, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x):
+        return self.last(self.dropout(self.norm(self.first(x))))
+
+
+def exported(folder, tree, *options):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "run", tree)
+    assert main(["export", str(folder / "run"), str(folder / "w.safetensors"), *options]) == 0
+    return folder / "w.safetensors"
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_an_export_keeps_statistics_random_streams_and_ties(tmp_path, impl):
+    def make(seed):
+        return Stateful(nnx.Rngs(jax.random.key(seed, impl=impl)))
+
+    model, x = make(0), normal((8, 128))
+    model(x)
+    optimizer = nnx.Optimizer(model, optax.adam(1), wrt=nnx.Param)
+    file = exported(tmp_path, nnx.state((model, optimizer)))
+    loaded = ZERO.load_safetensors(file, nnx.eval_shape(lambda: make(1)))
+    assert loaded.last.kernel is loaded.first.kernel
+    assert loaded.dropout.rngs.count[...] == 1
+    assert_close(nnx.state(loaded, nnx.BatchStat), nnx.state(model, nnx.BatchStat), 0)
+    loaded = nnx.merge(nnx.graphdef(loaded), jax.device_put(nnx.state(loaded), jax.devices()[0]))
+    assert_close(loaded(x), model(x), 0)
+
+
+def test_a_model_that_was_saved_in_parts_and_without_its_streams(tmp_path):
+    model, like = Stateful(nnx.Rngs(0)), Stateful(nnx.Rngs(1))
+    model(normal((8, 128)))
+    kinds = {"params": nnx.Param, "batch_stats": nnx.BatchStat}
+    file = exported(tmp_path, {name: nnx.state(model, kind) for name, kind in kinds.items()})
+    loaded = ZERO.load_safetensors(file, like)
+    assert_close(nnx.state(loaded, *kinds.values()), nnx.state(model, *kinds.values()), 0)
+    keys = (jax.random.key_data(x.dropout.rngs.key[...]) for x in (loaded, like))
+    np.testing.assert_array_equal(*keys)
+
+
+def test_int8_weights_keep_their_scales_and_also_load_as_plain_arrays(tmp_path):
+    params = {"w": normal((128, 256))}
+    stored = ZERO.quantize_frozen(params, False)
+    file = exported(tmp_path, stored, "--dtype", "bf16")
+    assert_close(ZERO.load_safetensors(file, abstract(stored)), stored, 0)
+    codes, scales = np.asarray(stored["w"].codes), np.asarray(stored["w"].scales)
+    want = {"w": codes * scales.repeat(128, axis=1)}
+    assert_close(ZERO.load_safetensors(file, abstract(params)), want, 0)
 
 
 def test_the_host_holds_one_tensor_at_a_time(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Loads pretrained weights into shards, one leaf at a time."""
 
+import dataclasses
 import difflib
 import fnmatch
 import os
@@ -13,9 +14,11 @@ from jax.sharding import NamedSharding
 
 from zeropp_jax import _flax
 from zeropp_jax._graph import Graph
+from zeropp_jax._int8 import Int8Weight
 from zeropp_jax._plan import Plan
 from zeropp_jax._state import check_same, put
 from zeropp_jax._tensors import Tensors
+from zeropp_jax._transfer import is_key
 from zeropp_jax._tree import Entry, PyTree, entries, split_arrays
 
 Read = tuple[str, Callable[[np.ndarray], np.ndarray] | None]  # A tensor, and what to do to it.
@@ -36,7 +39,7 @@ def load(
     pure = _flax.settled(graph.pure)
     plan._accept(pure)
     leaves = entries(pure)
-    answers = [source(x.path) if source else _default_name(x.path, tensors) for x in leaves]
+    answers = [source(x.path) for x in leaves] if source else _default_sources(leaves, tensors)
     _check(tensors, leaves, answers, ignore)
     kept = [x[:2] for x, answer in zip(leaves, answers, strict=True) if answer is None]
     check_same(plan._grid, kept)
@@ -45,17 +48,60 @@ def load(
         sharding = plan._grid.sharding(plan._layout(leaf.path, leaf.array).spec)
         if answer is None:
             return put(plan._grid, leaf.array, sharding)
-        return _load(tensors, leaf, answer, sharding)
+        made, dtype = _load(tensors, _as_stored(leaf), answer, sharding), leaf.array.dtype
+        return jax.random.wrap_key_data(made, dtype=dtype) if is_key(leaf.array) else made
 
     return graph.merge(split_arrays(pure)[1](map(loaded, leaves, answers)))
 
 
-def _default_name(path: str, tensors: Tensors) -> str:
-    """`zeropp export` keeps the key inside a Flax box, and that of an int8 weight's codes."""
+@dataclasses.dataclass(frozen=True)
+class _Dequantize:
+    """Converts an int8 weight's codes, for a leaf that is a plain array."""
+
+    tensors: Tensors
+    scales: str
+
+    def __call__(self, codes: Any) -> np.ndarray:
+        scales: Any = self.tensors.read(self.scales)
+        return np.asarray(Int8Weight(codes, scales, np.float32).dequantize())
+
+
+def _default_sources(leaves: list[Entry], tensors: Tensors) -> list[Any]:
+    """The names that `zeropp export` gives, or else paths with dots."""
+    names = {name: name for name in tensors.shapes}
+    if not any(_find(leaf.path, names) for leaf in leaves):
+        # An NNX model's state may have been saved as several trees, and those lead the names.
+        shorter = {name.partition("/")[2]: name for name in names}
+        names = shorter if len(shorter) == len(names) else names
+
+    def source(leaf: Entry) -> Any:
+        name = _find(leaf.path, names)
+        if name is None:
+            is_seed = is_key(leaf.array) or _flax.is_variable(leaf.box, "RngState")
+            return None if is_seed else leaf.path
+        scales = f"{name.removesuffix('codes')}scales"
+        is_int8 = name.endswith("/codes") and scales in tensors.shapes
+        if is_int8 and not leaf.path.endswith("codes") and leaf.array.dtype != np.int8:
+            return name, _Dequantize(tensors, scales)
+        return name
+
+    return [source(leaf) for leaf in leaves]
+
+
+def _find(path: str, names: dict[str, str]) -> str | None:
+    """An export keeps the key inside a Flax box, and that of an int8 weight's codes."""
     stem = path.removesuffix("/scales")
     boxed = f"{stem}/value{path[len(stem) :]}"
-    names = path, path.replace("/", "."), boxed, f"{path}/codes", f"{boxed}/codes"
-    return next((name for name in names if name in tensors.shapes), path)
+    tried = path, path.replace("/", "."), f"{path}/value", boxed, f"{path}/codes", f"{boxed}/codes"
+    return next((names[name] for name in tried if name in names), None)
+
+
+def _as_stored(leaf: Entry) -> Entry:
+    """A file holds PRNG keys as their data."""
+    if not is_key(leaf.array):
+        return leaf
+    keys = jax.ShapeDtypeStruct(leaf.array.shape, leaf.array.dtype)
+    return leaf._replace(array=jax.eval_shape(jax.random.key_data, keys))
 
 
 def _reads(path: str, answer: Any) -> list[Read]:
@@ -87,7 +133,7 @@ def _check(
                     f"{leaf.path} has no source, and is abstract: make `like` with Zero.init"
                 )
             continue
-        reads, shape = _reads(leaf.path, answer), leaf.array.shape
+        reads, shape = _reads(leaf.path, answer), _as_stored(leaf).array.shape
         if isinstance(answer, list):
             if shape[:1] != (len(reads),):
                 faults.append(
@@ -96,6 +142,8 @@ def _check(
             shape = shape[1:]
         for name, convert in reads:
             unused.pop(name, None)
+            if isinstance(convert, _Dequantize):
+                unused.pop(convert.scales, None)
             if name not in tensors.shapes:
                 near = difflib.get_close_matches(name, tensors.shapes, 1) if len(faults) < 5 else []
                 hint = "".join(f" (the nearest is {x})" for x in near)

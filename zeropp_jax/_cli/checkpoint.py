@@ -1,10 +1,9 @@
-"""Finds the weights in an Orbax checkpoint, and reads them a few at a time into host memory."""
+"""Lists the arrays in an Orbax checkpoint, and reads them a few at a time into host memory."""
 
 import dataclasses
 import itertools
 import math
 import os
-import re
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -14,12 +13,6 @@ from etils import epath
 
 from zeropp_jax._tree import path_name
 
-_WEIGHTS = ("params", "model")
-# What trainers call optimizer state, or a field of one of Optax's states at its place in a chain.
-_OPTIMIZER = re.compile(
-    r"(^|/)(opt|optim|optimizer|(opt|optimizer|inner)_states?|nu"
-    r"|\d+/(count|mu|trace|sum_of_squares|v_row|e_g))(/|$)"
-)
 # Each read pays for the whole tree's metadata, so small tensors are read together.
 _READ_BYTES = 2**24
 
@@ -61,45 +54,30 @@ class Checkpoint:
             if getattr(x, "shape", None) is not None
         ]
 
-    def weights(self) -> str:
-        """The path of the tree that holds the weights, where "" is the whole checkpoint."""
-        items = (name for name in _WEIGHTS if self.folder / name in self._trees)
-        root = next(items, "") if len(self._trees) > 1 else ""
-        paths = list(self.under(root))
-        if not any(map(_OPTIMIZER.search, paths)):
-            return root
-        for depth in (1, 2):
-            trees = {"/".join(path.split("/")[:depth]) for path in paths}
-            trees -= {
-                x for x in trees if any(_within(p, x) and _OPTIMIZER.search(p) for p in paths)
-            }
-            found = [tree for tree in trees if tree.rpartition("/")[2] in _WEIGHTS]
-            if len(found) == 1:
-                return _join(root, found[0])
-        raise ValueError(
-            f"{self.folder} has optimizer state, and no one tree named params beside it: choose "
-            f"the weights with --tree, from {self.outline()}, or all of it with --tree /"
-        )
-
-    def under(self, tree: str) -> dict[str, Stored]:
-        """The arrays in a tree, by their paths within it."""
+    def under(self, trees: Sequence[str]) -> dict[str, Stored]:
+        """The arrays in some trees, by their paths: within a lone tree, else from its last key."""
+        starts = [tree.rpartition("/")[2] * (len(trees) > 1) for tree in trees]
         found: dict[str, Stored] = {}
-        for x in self.arrays:
-            if not tree or _within(x.path, tree):
-                name = x.path.removeprefix(tree).strip("/") or tree.rpartition("/")[2]
-                if found.setdefault(name, x) is not x:
+        for tree, start in zip(trees, starts, strict=True):
+            arrays = [x for x in self.arrays if not tree or _within(x.path, tree)]
+            if not arrays:
+                raise ValueError(
+                    f"{self.folder} has no arrays in {tree!r}: it has {self.outline()}"
+                )
+            for x in arrays:
+                inside = x.path.removeprefix(tree).strip("/")
+                name = _join(tree if starts.count(start) > 1 else start, inside)
+                if found.setdefault(name or tree.rpartition("/")[2], x) is not x:
                     raise ValueError(f"{self.folder} has two arrays whose keys join to {x.path}")
-        if not found:
-            raise ValueError(f"{self.folder} has no arrays in {tree!r}: it has {self.outline()}")
         return found
 
-    def outline(self, beside: str = "") -> str:
-        """The trees at the top, or those that lie outside the tree `beside`."""
+    def outline(self, beside: Sequence[str] = ()) -> str:
+        """The trees at the top, or those that lie outside the trees `beside`."""
         names: dict[str, None] = {}
         for x in self.arrays:
             parents = itertools.accumulate(x.path.split("/"), _join)
-            outside = (parent for parent in parents if not _within(beside, parent))
-            if not (beside and _within(x.path, beside)):
+            outside = (p for p in parents if not any(_within(tree, p) for tree in beside))
+            if not any(not tree or _within(x.path, tree) for tree in beside):
                 names[next(outside)] = None
         return ", ".join(list(names)[:12]) + ", ..." * (len(names) > 12)
 

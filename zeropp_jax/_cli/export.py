@@ -1,4 +1,4 @@
-"""Write a checkpoint's weights, whole, to a safetensors file. It needs no accelerator."""
+"""Write a checkpoint's model, whole, to a safetensors file. It needs no accelerator."""
 
 import argparse
 import importlib.util
@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 from zeropp_jax._cli import files
 from zeropp_jax._cli.arguments import Parser
@@ -21,7 +22,10 @@ def configure(parser: Parser) -> None:
     add("output", type=Path, help="the file to write, such as model.safetensors")
     add("--dtype", choices=_DTYPES, default="fp32", help="of the weights (default: %(default)s)")
     add(
-        "--tree", metavar="PATH", help="where the weights are, as in state/params (default: params)"
+        "--tree",
+        metavar="PATH",
+        action="append",
+        help="a tree to write, as in state/params; may be repeated (default: the model)",
     )
     add("--force", action="store_true", help="replace the output file if it exists")
 
@@ -43,24 +47,32 @@ def _export(args: argparse.Namespace) -> None:
     os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
     import jax.numpy as jnp
 
-    from zeropp_jax._cli import safetensors
+    from zeropp_jax._cli import safetensors, selection
     from zeropp_jax._cli.checkpoint import Checkpoint
 
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     checkpoint = Checkpoint(args.checkpoint)
-    tree = checkpoint.weights() if args.tree is None else args.tree.strip("/")
-    arrays, dtype = checkpoint.under(tree), jnp.dtype(_DTYPES[args.dtype])
-    tensors = safetensors.aligned(
-        {
-            name: (x.shape, dtype if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype)
-            for name, x in arrays.items()
-        }
-    )
+    trees = list(dict.fromkeys(tree.strip("/") for tree in args.tree or ()))
+    try:
+        trees = trees or selection.model_trees(checkpoint.arrays)
+    except selection.Unclear as reason:
+        raise ValueError(
+            f"cannot tell the model in {checkpoint.folder}, since {reason}: name its trees with "
+            f"--tree, from {checkpoint.outline()}, or all of it with --tree /"
+        ) from None
+    arrays = checkpoint.under(trees)
+
+    def dtype(name: str) -> Any:
+        stored, codes = arrays[name].dtype, arrays.get(f"{name.removesuffix('scales')}codes")
+        is_kept = not jnp.issubdtype(stored, jnp.floating) or (codes and codes.dtype == "int8")
+        return stored if is_kept else jnp.dtype(_DTYPES[args.dtype])
+
+    tensors = safetensors.aligned({name: (x.shape, dtype(name)) for name, x in arrays.items()})
     with files.new_file(args.output, args.force) as file:
         safetensors.write(file, tensors, checkpoint.read([arrays[name] for name in tensors]))
     count = sum(math.prod(x.shape) for x in arrays.values())
     print(
         f"Wrote {count:,} values in {len(arrays)} tensors from {checkpoint.folder} to {args.output}"
     )
-    if tree and (others := checkpoint.outline(beside=tree)):
+    if others := checkpoint.outline(beside=trees):
         print(f"Left out: {others}")
