@@ -74,14 +74,3 @@ def map_placed(plan: Plan, f: Callable[[Any, Any], Any], tree: PyTree) -> PyTree
     """Applies `f(array, its sharding)` to each array of a tree."""
     arrays, rebuild = split_arrays(tree)
     return rebuild(map(f, arrays, map(plan._grid.sharding, plan._specs(tree))))
-
-
-def check_rows(path: str, rows: int, devices: int) -> None:
-    if rows == 0 or rows % devices:
-        below = rows - rows % devices
-        sizes = f"{below} or {below + devices}" if below else f"{devices}"
-        name = f"batch leaf {path}" if path else "batch"
-        raise ValueError(
-            f"{name} has {rows} rows, which {devices} devices cannot share equally: use a "
-            f"multiple of {devices}, such as {sizes}, or pad and mask it."
-        )
