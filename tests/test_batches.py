@@ -4,6 +4,7 @@ import concurrent.futures
 import json
 import re
 import signal
+import socket
 import subprocess
 import sys
 
@@ -15,7 +16,7 @@ import feeder
 import zeropp_jax as zpp
 from commands import environment, free_port, on_loopback, started, zeropp
 from helpers import mesh_of
-from zeropp_jax import _batch
+from zeropp_jax import _batch, _peers
 from zeropp_jax._comparison import Batch, Comparison
 
 ZERO = zpp.Zero(mesh_of("2x4"))
@@ -128,7 +129,8 @@ def test_a_second_run_with_the_compilation_cache(tmp_path):
 def difference(first, second):
     """The message for two processes' batches. Each is described as in a job."""
     comparison = Comparison([0, 5])
-    one, two = (_batch._described(ZERO._grid, x, 0)._replace(number=1) for x in (first, second))
+    described = (_batch._described(ZERO._grid, x, 0) for x in (first, second))
+    one, two = (Batch.next((0, 5), *x)._replace(number=1) for x in described)
     return comparison.add(5, two, 0) or comparison.add(0, one, 0)
 
 
@@ -181,10 +183,27 @@ def test_workers_may_take_different_batches_but_not_have_different_ones():
 
 
 def test_each_thread_counts_its_own_calls():
-    Batch.next({})
+    Batch.next((0, 1), {}, None)
     with concurrent.futures.ThreadPoolExecutor(1, "test of calls") as pool:
-        calls = list(pool.map(Batch.next, [{}] * 2))
-    assert [x[1:4] for x in calls] == [(0, 1, True), (0, 2, True)]
+        calls = list(pool.map(lambda x: Batch.next(x, {}, None), [(0, 1), (0, 2), (0, 1)]))
+    assert [x[1:4] for x in calls] == [(0, 1, True), (0, 1, True), (0, 2, True)]
+
+
+@pytest.mark.parametrize(
+    ("joined", "is_one_host", "want"),
+    [
+        ({"coordinator_address": "[::1]:7", "process_id": 0}, False, ["::1"]),
+        ({}, True, ["127.0.0.1"]),
+        ({}, False, ["own"]),
+        ({"coordinator_address": "head:7", "process_id": 0}, False, ["head", "own"]),
+        ({"coordinator_address": "head:7", "process_id": 2}, False, ["own"]),
+    ],
+)
+def test_where_the_first_process_is_sought(monkeypatch, joined, is_one_host, want):
+    monkeypatch.setattr(_peers._cluster, "joined", joined)
+    monkeypatch.setattr(socket, "gethostname", lambda: "own")
+    monkeypatch.setattr(socket, "gethostbyname", lambda _: "127.0.1.1")  # As on Debian.
+    assert _peers._own_names(is_one_host) == want
 
 
 def test_only_the_latest_batches_are_kept():

@@ -10,7 +10,6 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from zeropp_jax import _peers, _transfer
-from zeropp_jax._comparison import Batch
 from zeropp_jax._grid import Axes, Grid, spec_of
 from zeropp_jax._tree import PyTree, is_array, named_arrays, path_name, split_arrays
 
@@ -20,7 +19,7 @@ def shard_batch(grid: Grid, batch: PyTree, batch_dim: int) -> PyTree:
     if any(isinstance(x, jax.core.Tracer) for _, x in arrays):
         raise ValueError("shard_batch got a traced batch: call it outside jit, on real arrays.")
     if grid.mesh.is_multi_process and jax.distributed.is_initialized():
-        _peers.report(grid, _described(grid, batch, batch_dim))
+        _peers.report(grid, *_described(grid, batch, batch_dim))
     shardings, found, copied = [], {}, False
     for path, x in arrays:
         dim = min(batch_dim, x.ndim - 1) if x.ndim else None
@@ -69,7 +68,7 @@ def _sharding(grid: Grid, path: str, rows: int, dim: int, own: bool) -> NamedSha
 def _held(grid: Grid, axes: Axes) -> dict[int, set[int]]:
     """The rows that each process holds, of one for each device, if these axes split them."""
     held: dict[int, set[int]] = {}
-    indices = grid.sharding(spec_of([axes])).devices_indices_map((grid.size,))
+    indices: Any = grid.sharding(spec_of([axes])).devices_indices_map((grid.size,))
     for device, (rows,) in indices.items():
         held.setdefault(device.process_index, set()).update(range(grid.size)[rows])
     return held
@@ -81,15 +80,19 @@ def _is_even(grid: Grid) -> bool:
     return len(set(map(len, _held(grid, grid.row_axes).values()))) == 1
 
 
-def _described(grid: Grid, batch: PyTree, batch_dim: int) -> Batch:
-    """All that must be the same in every process. Other leaves, such as file names, may differ."""
+def _described(grid: Grid, batch: PyTree, batch_dim: int) -> tuple[dict[str, str], int | None]:
+    """What must be the same in every process, and a checksum of rows that the first one holds too.
+
+    Leaves that are not numbers, such as file names, may differ.
+    """
     held = _held(grid, grid.row_axes)
     own = held[jax.process_index()]
 
     def describe(x: Any) -> str:
         if not is_array(x):
             return repr(x)
-        shape, dtype = list(x.shape), jax.dtypes.canonicalize_dtype(x.dtype, True)
+        shape = list(x.shape)
+        dtype: Any = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
         if not _transfer.is_own(grid, x):
             return f"a global {dtype}{shape}"
         if not shape:
@@ -107,6 +110,6 @@ def _described(grid: Grid, batch: PyTree, batch_dim: int) -> Batch:
         if is_array(x) or isinstance(x, numbers.Number)
     }
     if own != held[min(held)] or [*held.values()].count(own) == 1:
-        return Batch.next(leaves)
+        return leaves, None
     sums = [_transfer.checksum(x) for _, x in named_arrays(batch) if _transfer.is_own(grid, x)]
-    return Batch.next(leaves, zlib.crc32(np.array(sums, np.uint32).data))
+    return leaves, zlib.crc32(np.array(sums, np.uint32).data)

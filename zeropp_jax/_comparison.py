@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 _PATIENCE_SECONDS = 30
 _MAIN = "main"
 _own = threading.local()
-_threads: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+_threads: dict[object, Iterator[int]] = collections.defaultdict(itertools.count)
 
 
 class Batch(NamedTuple):
@@ -37,12 +37,14 @@ class Batch(NamedTuple):
     checksum: int | None
 
     @classmethod
-    def next(cls, leaves: dict[str, str], checksum: int | None = None) -> Self:
+    def next(cls, processes: tuple[int, ...], leaves: dict[str, str], checksum: int | None) -> Self:
         kind = _kind(threading.current_thread())
-        if not hasattr(_own, "calls"):
-            _own.rank, _own.calls = next(_threads[kind]), itertools.count(1)
+        counters = vars(_own).setdefault("counters", {})
+        if processes not in counters:
+            counters[processes] = next(_threads[processes, kind]), itertools.count(1)
+        rank, calls = counters[processes]
         alone = [_kind(thread) for thread in threading.enumerate()].count(kind) == 1
-        return cls(kind, _own.rank, next(_own.calls), alone, json.dumps(leaves), checksum)
+        return cls(kind, rank, next(calls), alone, json.dumps(leaves), checksum)
 
 
 @dataclasses.dataclass

@@ -53,9 +53,10 @@ def connect(grid: Grid) -> None:
         _reporters[processes] = _Client(*_exchange(grid, None)[processes[0]]).report
 
 
-def report(grid: Grid, batch: Batch) -> None:
-    if reporter := _reporters.get(_processes(grid)):
-        reporter(batch)
+def report(grid: Grid, leaves: dict[str, str], checksum: int | None) -> None:
+    """Has a batch compared, as the next of this thread."""
+    if reporter := _reporters.get(processes := _processes(grid)):
+        reporter(Batch.next(processes, leaves, checksum))
 
 
 class _Server:
@@ -75,7 +76,7 @@ class _Server:
         self.address = names, listener.getsockname()[1], self._token
         _start(self._accept, listener)
         _start(self._watch)
-        atexit.register(lambda: self._devices.finish() and self._end(self._own))
+        atexit.register(self._devices.finish, lambda: self._end(self._own))
 
     def report(self, batch: Batch, process: int | None = None) -> None:
         with self._lock:
@@ -83,8 +84,9 @@ class _Server:
             self._abort(self._comparison.add(process, batch, time.monotonic()))
 
     def _accept(self, listener: socket.socket) -> None:
-        while True:
-            _start(self._serve, listener.accept()[0])
+        with listener:  # If this fails, no process is left writing to a full queue.
+            while True:
+                _start(self._serve, listener.accept()[0])
 
     def _serve(self, client: socket.socket) -> None:
         client.settimeout(_EXIT_SECONDS)
@@ -149,7 +151,7 @@ class _Client:
         self._server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._server.sendall(f"{token} {jax.process_index()}\n".encode())
         _start(self._listen, self._server)
-        atexit.register(lambda: self._devices.finish() and self.report(None))
+        atexit.register(self._devices.finish, lambda: self.report(None))
 
     def report(self, batch: Batch | None) -> None:
         """`None` says that there are no more."""
@@ -183,15 +185,16 @@ class _Devices:
             print(f"zeropp_jax: {message}", file=sys.stderr, flush=True)
             self._said = message
 
-    def finish(self) -> bool:
-        """At exit: waits for the steps that are under way, and says whether they are done."""
+    def finish(self, announce: Callable[[], None]) -> None:
+        """At exit: announces the end once the steps that are under way are done."""
         has_crashed = hasattr(sys, "last_value")
         deadline = time.monotonic() + (0 if has_crashed else _EXIT_SECONDS)
         while (left := _unfinished()) and time.monotonic() < deadline:
             time.sleep(0.05)
         with self._lock:  # JAX is about to drop its back end, and asking would start a new one.
             self._finished = True
-        return not left
+        if not left:
+            announce()
 
 
 def _unfinished() -> set[int]:
