@@ -90,6 +90,10 @@ USES = {
     "blocks": (TABLE, lambda w, x, ids: x[:, :20] @ w[:20, :10] + x[:, 20:] @ w[20:, 10:]),
     "flat slice": (TABLE, lambda w, x, ids: x @ w.ravel()[3:403].reshape(HEIGHT, -1)),
     "flat table": ((HEIGHT * WIDTH,), lambda w, x, ids: w.reshape(TABLE)[ids]),
+    "flat experts": (
+        (HEIGHT, 4 * WIDTH),
+        lambda w, *batch: experts(w.reshape(HEIGHT, 4, -1).swapaxes(0, 1), *batch),
+    ),
     "pairs": (TABLE, lambda w, x, ids: w[ids, ids % 7]),
     "masked bias": (TABLE, lambda w, x, ids: jnp.where(MASK, x[..., None] + w, 0)),
     "narrow tables": ((20, HEIGHT, 4), lambda w, x, ids: w[ids % 19, ids]),
@@ -192,6 +196,30 @@ def test_masks_that_are_arguments_or_frozen_leaves():
     _, got = sharded_step(zero, loss, masks | {"w": ws}, BATCH["x"], MASK, trainable=trainable)
     _, want = one_device_step(lambda ws: loss(masks | {"w": ws}, BATCH["x"], MASK), ws)
     assert_same_zeros(got["w"], want)
+
+
+@slow
+def test_a_mask_that_looks_like_part_of_the_batch():
+    def loss(w, x, mask):
+        return jnp.sin(x[:, :ROWS] @ (w * mask)).mean()
+
+    arguments = normal((ROWS, WIDTH), scale=0.1), BATCH["x"], MASK[:ROWS]
+    _, got = sharded_step(plan("2x2"), loss, *arguments)
+    assert_same_zeros(got, one_device_step(loss, *arguments)[1])
+
+
+@slow
+def test_each_micro_batch_may_have_its_own_mask():
+    """As in DropConnect. A quarter of the weights is left out of both."""
+
+    def loss(w, x, key):
+        return jnp.sin(x @ (w * jax.random.bernoulli(key, shape=TABLE))).mean()
+
+    arguments = normal(TABLE, scale=0.1), BATCH["x"], jax.random.key(0)
+    plans = (plan("2x2", secondary_partition=True, quantized_gradients=x) for x in (True, False))
+    got, want = (sharded_step(zero, loss, *arguments, microbatches=2)[1] for zero in plans)
+    assert np.mean(want == 0) == pytest.approx(0.25, abs=0.06)
+    assert_same_zeros(got, want)
 
 
 @slow

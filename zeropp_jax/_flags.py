@@ -41,6 +41,7 @@ def count(layout: Layout, spans: Spans) -> int:
     return sum(_of_kind(layout.shard().rows_in_leaf, span).size for span in spans)
 
 
+@jax.named_scope("flags")
 def nonzero(gradient: jax.Array, layout: Layout, spans: Spans) -> jax.Array:
     """The flags of each shard of a whole gradient: `(*parts, *stack, count)`. NaN sets them."""
     rows = layout.rows_in_leaf

@@ -395,6 +395,7 @@ def _sum_to_shard(
     return _leaf(decode(shard.rows), shard)
 
 
+@jax.named_scope("flags")
 def _flagged_piece(flags: jax.Array, route: Route) -> jax.Array:
     """From the flags of this device's shard, the elements of its piece that they keep."""
     layout, shard = route.layout, route.layout.shard()

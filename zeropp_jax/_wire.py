@@ -111,6 +111,7 @@ class Packed:
 Format = Plain | Packed
 
 
+@jax.named_scope("flags")
 def mark(wire: jax.Array, flags: jax.Array, form: Format) -> jax.Array:
     """`wire`, with each row's flags in the room at its end."""
     if isinstance(form, Plain) and form.scattered:
@@ -118,6 +119,7 @@ def mark(wire: jax.Array, flags: jax.Array, form: Format) -> jax.Array:
     return with_end(wire, jnp.packbits(pad_to(flags, 8 * form.room), axis=-1).view(wire.dtype))
 
 
+@jax.named_scope("flags")
 def marked(wire: jax.Array, form: Format) -> jax.Array:
     """The flags that any term along the first axis has set."""
     end = wire[..., -(form.room // wire.dtype.itemsize) :]

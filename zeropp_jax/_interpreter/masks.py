@@ -21,7 +21,11 @@ def _reaches_rows(eqn: core.JaxprEqn, operand: int, weight: Lazy) -> bool:
     """Whether it is a matrix product, or a look-up of the leaf's own rows."""
     name = eqn.primitive.name
     if name == "dot_general":
-        return len(_paired(eqn, operand)) < len(shape_of(eqn.invars[operand]))
+        shape, shared = shape_of(eqn.invars[operand]), eqn.params["dimension_numbers"][1][operand]
+        reshaped = weight.moved_by is not None and weight.moved_by.primitive.name == "reshape"
+        if shared and reshaped:  # One expert's rows may be no rows of the leaf.
+            return all(x.axes[d] for x in weight.parts for d, n in enumerate(shape) if n > 1)
+        return len(_paired(eqn, operand)) < len(shape)
     if name == "gather":
         dims = _cut_dims(eqn, operand)
         return len(dims) < 2 and all(part.axes[dim] for part in weight.parts for dim in dims)
