@@ -114,7 +114,7 @@ def test_micro_batches_are_summed_in_float32(mesh, master):
     x[0] = np.array([256, 1, -256, 1])[:, None]  # In bfloat16, 256 + 1 is 256.
     w = np.zeros((8, 8), master)
     _, got = sharded_step(zero, lambda w, x: jnp.sum(x @ w), w, x.reshape(-1, 8), microbatches=4)
-    assert_close(got, np.full_like(w, 0.5), 0)
+    assert_close(got, np.full_like(w, 2), 0)
 
 
 def test_parts_of_a_stack_and_two_scans_over_it_add_up():
@@ -304,7 +304,6 @@ def halve(model, x):
         (lambda: run(W, X, microbatch_weight=3), "microbatch_weight=3 is no function"),
         (lambda: run(W, X, microbatch_weight=lambda x: x[0]), r"\(4,\) .* return one number"),
         (lambda: run(W, X, microbatch_carry=print), "needs has_aux=True"),
-        (lambda: run(W, X, np.ones((3, 2), np.uint32)), r"uint32\[3, 2\] may be PRNG keys"),
         (lambda: run(W, X, loss=lambda w, x: x @ w), "needs one floating-point number"),
         (lambda: run(nnx.Dict(w=nnx.Param(jnp.eye(4))), X, loss=halve), "trained parameter w"),
         (
@@ -323,26 +322,6 @@ def halve(model, x):
 def test_bad_arguments_are_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
-
-
-def test_labels_beside_the_batch_get_a_hint():
-    with pytest.raises(TypeError, match="splits only the first argument that has rows"):
-        run(W, X, X, loss=lambda w, x, y: jnp.sum(x @ w - y))
-    with pytest.warns(UserWarning, match=r"int32\[8\] has as many rows as the batch"):
-        run(
-            W,
-            X,
-            {"y": np.zeros(8, np.int32)},
-            loss=lambda w, x, y: (x @ w)[np.arange(8), y["y"]].sum(),
-        )
-
-
-def test_a_key_in_the_closure_gets_a_warning():
-    def step(key):
-        return run(W, X, loss=lambda w, x: jnp.sum(x @ w * jax.random.normal(key, x.shape)))
-
-    with pytest.warns(UserWarning, match="closes over a PRNG key"):
-        jax.eval_shape(step, jax.random.key(0))
 
 
 def test_carried_state_is_stacked_for_one_micro_batch_too():

@@ -99,7 +99,8 @@ class _Loop:
         results, state = arguments.separate(
             self._program.typed(outputs, call.masters(call.trained), stacked)
         )
-        return typed(grid, loss, jax.P()), arguments.result(results), state, gradients
+        loss = typed(grid, loss, jax.P())
+        return loss, arguments.result(results), arguments.unless_failed([loss], state), gradients
 
     def _shares(self) -> jax.Array:
         """What each micro-batch's loss is multiplied by. Without any weight, all count the same."""

@@ -151,6 +151,28 @@ class Arguments:
             )
         return split_arrays((state, before, new, after[len(old) :]))[0]
 
+    def unless_failed(self, losses: Sequence[Any], state: Sequence[Any]) -> list[Any]:
+        """`state`, with the old statistics in place of the new if a loss is not finite.
+
+        Counts go on, so that the next step draws other random numbers.
+        """
+        numbers = [x for x in losses if jnp.ndim(x) == 0 and _is_inexact(x)]
+        if not (numbers and any(x is not None for x in state)):
+            return list(state)
+        sources = {"weights": [x.array for x in self.weights], "rest": self.rest}
+        olds = {
+            id(x): y for k, xs in self._inputs.items() for x, y in zip(xs, sources[k], strict=True)
+        }
+
+        def chosen(new: Any, replaced: Any) -> Any:
+            old = None if new is None or replaced is None else olds[id(replaced)]
+            if old is None or not _is_inexact(new) or leaf_types(old) != leaf_types(new):
+                return new
+            old = typed(self._plan._grid, old, jax.typeof(new).sharding.spec)
+            return jnp.where(jnp.isfinite(numbers[0]), new, old)
+
+        return list(map(chosen, state, self.changes.replaced))
+
     def update(self, state: Sequence[Any]) -> None:
         """Makes the function's changes in the user's NNX objects."""
 
@@ -186,6 +208,10 @@ class Arguments:
 
     def _placed(self, path: str, x: jax.Array) -> jax.Array:
         return constrained(self._plan._grid, x, self._plan._layout(path, x).spec)
+
+
+def _is_inexact(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 def _is_nnx(x: Any) -> bool:

@@ -13,12 +13,14 @@ from zeropp_jax import _copy
 from zeropp_jax._arguments import Arguments
 from zeropp_jax._explicit import constrained, is_explicit
 from zeropp_jax._hops import Route
-from zeropp_jax._interpreter import Ledger, Program, Timing, Trace, Usage, Weight
+from zeropp_jax._interpreter import Casts, Ledger, Program, Timing, Trace, Usage, Weight
 from zeropp_jax._layout import Layout
 from zeropp_jax._microbatches import Microbatch, Microbatches
+from zeropp_jax._placement import ruled
 from zeropp_jax._plan import Plan
 from zeropp_jax._roles import Role
 from zeropp_jax._routing import choose_route, choose_timing
+from zeropp_jax._wire import Plain
 
 _MOST_AHEAD = 16  # More large leaves than a layer has.
 
@@ -33,6 +35,7 @@ class Leaf:
       role: Whether it is trained.
       copy: What its value is made from, if there is a lasting copy.
       layout: How the master is split. A frozen leaf's copy takes its place altogether.
+      keeps_float32: Whether it is spared the compute dtype, since the function would cast it back.
       usage: How the function uses it. `None` if that was not traced.
       route: How it travels, if it does.
       timing: When it does.
@@ -43,6 +46,7 @@ class Leaf:
     role: Role
     copy: jax.Array | None
     layout: Layout
+    keeps_float32: bool = False
     usage: Usage | None = None
     route: Route | None = None
     timing: Timing = Timing.ALONE
@@ -80,14 +84,14 @@ class Call:
         self.arguments = given = Arguments(plan, f, trainable, params, args, kwargs)
         self.leaves = self._leaves()
         self.microbatch = self.program = None
-        types = [self._type(leaf) for leaf in self.leaves]
         if microbatches.count > 1 or microbatches.carry:
-            self.microbatch = part = Microbatch(plan, given, types, microbatches)
-            self.program = self.program_of(part.trace)
-        elif not is_idle(plan) or given.has_objects or is_explicit(plan._grid):
-            trace = Trace.of(plan._grid, given, types, given.batch, given.rest)
-            self.program = self.program_of(trace)
-        if self.program:
+            self.microbatch = Microbatch(plan, given, self._types(), microbatches)
+        rounds_frozen = any(x.role is Role.FROZEN and self._is_rounded(x) for x in self.leaves)
+        runs_as_it_is = is_idle(plan) and not (given.has_objects or is_explicit(plan._grid))
+        if self.microbatch or rounds_frozen or not runs_as_it_is:
+            part = self.microbatch
+            trace = part.trace if part else Trace.of(plan._grid, given, *self._arguments())
+            self.program = self.program_of(self._widened(trace) if rounds_frozen else trace)
             refreshed = self._copy is not None and self._copy._refreshed
             lossless = is_idle(plan) or not (plan._weight_codec or refreshed)
             _, exact = given.separate([lossless or x for x in self.program.from_masters])
@@ -108,13 +112,13 @@ class Call:
             results = self.program.evaluate(weights, given.batch, given.rest, Ledger())
             results = self.program.typed(results, masters)
         else:
-            dtypes = (self._type(leaf).dtype for leaf in self.leaves)
+            dtypes = (x.dtype for x in self._types())
             cast = [
                 x if x.dtype == to else x.astype(to) for x, to in zip(masters, dtypes, strict=True)
             ]
             results, _ = given(cast, given.batch, given.rest)
         results, state = given.separate(results)
-        return given.result(results), state
+        return given.result(results), given.unless_failed(results[:1], state)
 
     def masters(self, trained: Sequence[Any]) -> list[jax.Array]:
         """For each leaf, the array that gradients go to, or that a frozen one is read from."""
@@ -138,12 +142,39 @@ class Call:
         return self.program.weights({i: (m, x.route, x.timing, x.copy) for i, m, x in leaves})
 
     def program_of(self, trace: Trace) -> Program:
-        plan, batch, rest = self.plan, self.arguments.batch, self.arguments.rest
-        if self.microbatch:
-            batch, rest = self.microbatch.arguments()
-            rest += self.microbatch.extras()
-        types = [self._type(leaf) for leaf in self.leaves]
-        return Program(plan._grid, trace, types, batch, rest, plan.batch_dim, is_idle(plan))
+        plan = self.plan
+        return Program(plan._grid, trace, *self._arguments(), plan.batch_dim, is_idle(plan))
+
+    def _arguments(self) -> tuple[list[Any], list[Any], list[Any]]:
+        """Those of the traced function, or their types."""
+        if self.microbatch is None:
+            return self._types(), self.arguments.batch, self.arguments.rest
+        batch, rest = self.microbatch.arguments()
+        return self._types(), batch, rest + self.microbatch.extras()
+
+    def _is_rounded(self, leaf: Leaf) -> bool:
+        """Whether the plan's compute dtype rounds a float32 leaf that no rule speaks of."""
+        plan, path = self.plan, leaf.path
+        if ruled(plan.rules, path, "dtype") is not None or ruled(plan.rules, path, "quantize"):
+            return False
+        dtypes = jax.typeof(leaf.array).dtype, plan._compute_dtype_of(leaf.array, leaf.role, path)
+        return dtypes[0] == jnp.float32 != dtypes[1]
+
+    def _widened(self, trace: Trace) -> Trace:
+        """Keeps in float32 the frozen leaves that the function casts straight to it.
+
+        A large matrix is left out, since it would then send four times the bytes. Trained leaves of
+        the same shape and use come along, so that a model and its frozen reference start equal.
+        """
+        plan, leaves = self.plan, self.leaves
+        casts = Casts(trace, {i for i, x in enumerate(leaves) if self._is_rounded(x)})
+        small = {i for i in casts.widened if leaves[i].array.size < plan.min_shard_size}
+        found = {i: leaves[i] for i in small | casts.elementwise}
+        shapes = {x.array.shape for x in found.values() if x.role is Role.FROZEN}
+        chosen = {i: x for i, x in found.items() if x.array.shape in shapes}
+        for i, x in chosen.items():
+            leaves[i] = Leaf(x.path, x.array, x.role, None, plan._layout(x.path, x.array), True)
+        return Casts(trace, chosen).retraced(plan._grid, *self._arguments()) if chosen else trace
 
     def _leaves(self) -> list[Leaf]:
         plan, weights, copies = self.plan, self.arguments.weights, {}
@@ -157,14 +188,17 @@ class Call:
             leaves.append(Leaf(path, x, role, copies.get(path), layout))
         return leaves
 
-    def _type(self, leaf: Leaf) -> jax.ShapeDtypeStruct:
-        """A weight as the function sees it: whole, but for the user's own splits."""
+    def _types(self) -> list[jax.ShapeDtypeStruct]:
+        """The weights as the function sees them: whole, but for the user's own splits."""
         plan, grid = self.plan, self.plan._grid
-        return jax.ShapeDtypeStruct(
-            leaf.array.shape,
-            plan._compute_dtype_of(leaf.array, leaf.role, leaf.path),
-            sharding=grid.sharding(leaf.layout.whole_spec) if is_explicit(grid) else None,
-        )
+        return [
+            jax.ShapeDtypeStruct(
+                x.array.shape,
+                jnp.float32 if x.keeps_float32 else plan._compute_dtype_of(x.array, x.role, x.path),
+                sharding=grid.sharding(x.layout.whole_spec) if is_explicit(grid) else None,
+            )
+            for x in self.leaves
+        ]
 
     def _routed(self, leaf: Leaf, usage: Usage) -> Leaf:
         if not usage.fetched or is_idle(self.plan):
@@ -179,6 +213,9 @@ class Call:
             copied=leaf.copy is not None and leaf.role is Role.TRAINED,
             accumulating=self.microbatch is not None,
         )
+        if leaf.keeps_float32:
+            wide = jnp.dtype(jnp.float32)
+            route = dataclasses.replace(route, dtype=wide, weights=Plain(wide))
         timing = choose_timing(self.plan, leaf.array, usage, route)
         return dataclasses.replace(leaf, usage=usage, route=route, timing=timing)
 

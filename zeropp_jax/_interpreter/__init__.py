@@ -5,6 +5,7 @@ resulting `Usage` of each leaf into a route, and `execution` then carries the de
 """
 
 from zeropp_jax._interpreter.batch import row_dim
+from zeropp_jax._interpreter.casts import Casts
 from zeropp_jax._interpreter.ledger import Ledger, weighted
 from zeropp_jax._interpreter.program import Program
 from zeropp_jax._interpreter.streaming import Stream, Sweep
@@ -14,6 +15,7 @@ from zeropp_jax._interpreter.usage import Fallback, Usage
 from zeropp_jax._interpreter.weight import Timing, Weight
 
 __all__ = [
+    "Casts",
     "Fallback",
     "Ledger",
     "Program",

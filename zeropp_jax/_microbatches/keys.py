@@ -5,7 +5,7 @@ A key is known by its use, so neither where it came from nor an array's shape ma
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -35,15 +35,18 @@ def fold(key: Any, index: jax.Array, impl: Any = None) -> jax.Array:
 
 def with_own_keys(site: Site, step: Step) -> Step:
     """`step`, for an equation that is not entered, with the keys that it has to fold."""
-    keys = [i for i in _keys(site) if not _is_own(site.facts[i])]
+    keys = [i for i in _keys(site) if not _is_own(site, i)]
     if not keys:
         return step
     results = [dataclasses.replace(x, traits=x.traits | Trait.OWN) for x in step.results]
     return dataclasses.replace(step, keys=keys, results=results)
 
 
-def _is_own(key: Fact) -> bool:
-    return Trait.OWN in key.traits or (key.has_rows and Trait.BATCH in key.traits)
+def _is_own(site: Site, operand: int) -> bool:
+    """Whether a key differs between micro-batches already: by its state, or as each row's own."""
+    key, aval = site.facts[operand], cast(Any, site.eqn.invars[operand].aval)
+    several = site.in_row_loop or aval.ndim > (0 if is_typed_key(aval) else 1)
+    return Trait.OWN in key.traits or (several and key.has_rows and Trait.BATCH in key.traits)
 
 
 def _keys(site: Site) -> list[int]:

@@ -184,7 +184,7 @@ def _over_rows(site: Site) -> Step:
     mixes = max(map(len, site.grown_operands())) > 1
     if mixes or any(x.kind is Kind.MIXED_ROWS for x in facts):
         return _local(site, Kind.MIXED, traits)
-    if name in _PICKS and Trait.BATCH not in traits_of(facts[1:]):
+    if name == "pad" or (name in _PICKS and Trait.BATCH not in traits_of(facts[1:])):
         return _local(site, Kind.UNKNOWN, traits | Trait.PICK)
     if all(x.kind in (Kind.SHARED, Kind.ROWS) for x in facts):
         uses = [Use.WHOLE] * len(facts)
