@@ -40,8 +40,16 @@ def compile_kernel(device, f, *operands):
     return _kernels[key], tuple(map(int, grid)), traced.out_info
 
 
-def emulate(kernel, programs, operands, results, skipped=0):
-    """Each dimension of length `FEW` is preceded by `skipped` entries, which must not be used."""
+def room_of(operation, options):
+    """The elements at the end of each row of its result that an operation leaves for flags."""
+    return options["rows" if operation == "dequantize_sum" else "encoding"].room
+
+
+def emulate(kernel, programs, operands, results, skipped=0, room=0):
+    """Each dimension of length `FEW` is preceded by `skipped` entries, which must not be used.
+
+    Nor must the last `room` elements of each row of the result be written.
+    """
 
     def ranges(x):
         if not skipped or FEW not in x.shape:
@@ -56,6 +64,9 @@ def emulate(kernel, programs, operands, results, skipped=0):
     if kernel.name == "quantize_difference":  # Parameters are in the order of their first use.
         inputs.reverse()
     outputs = [emulator.Buffer(ranges(np.zeros(x.shape, x.dtype))) for x in results]
+    if room:
+        size = results[0].dtype.itemsize
+        outputs[0].writes[0].reshape(-1, results[0].shape[-1] * size)[:, -room * size :] = 1
     emulator.run(kernel.ptx, programs, inputs, outputs)
     return [
         np.concatenate(list(output.parts.values())).view(x.dtype).reshape(x.shape)
@@ -78,11 +89,12 @@ def main():
         types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
         with ThreadPoolExecutor(1) as thread:  # It is outside this trace and its mesh.
             kernel, [programs], results = thread.submit(compile_kernel, card, f, *types).result()
+        room = room_of(operation, options)
 
         def call(*arrays):
             calls[operation] += 1
             with turn:  # Four devices' threads would only fight over the interpreter.
-                found = emulate(kernel, range(programs), arrays, results)
+                found = emulate(kernel, range(programs), arrays, results, room=room)
             return jax.tree.unflatten(jax.tree.structure(results), found)
 
         bare = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), results)

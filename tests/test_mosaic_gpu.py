@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import os
 import re
 import subprocess
@@ -92,28 +93,34 @@ def test_the_named_back_end_runs_in_a_checked_shard_map(h100s, implementation, c
 
 def neighbours(compiled):
     """The pairs of operations of which the first hands bytes straight to the second."""
-    module, kinds, inputs, tuples = hlo.Module(compiled, 1), {}, {}, {}
+    module, kinds, inputs, tuples, sizes = hlo.Module(compiled, 1), {}, {}, {}, {}
     for line in module.lines[module.entry]:
         name, type_, kind, operands = re.search(r"%(\S+) = (.*?) ([\w-]+)\((.*?)\)", line).groups()
         kernel = KERNEL_CALL in line and re.search(r"/(\w+)/mpmd_map", line)[1]
         kinds[name] = kernel or kind.removesuffix("-start")
         operands = re.findall(r"%([\w.-]+)", operands)
+        sizes[name] = math.prod(map(int, re.findall(r"\d+", re.search(r"\[.*?\]", type_)[0])))
         if kind == "tuple":  # JAX 0.11 leaves a barrier as a tuple.
             tuples[name] = operands
         elif kind == "get-tuple-element" and operands[0] in tuples:
             operands = [tuples[operands[0]][int(re.search(r", index=(\d+)", line)[1])]]
         sources = [x for operand in operands for x in inputs[operand]]
-        if kind in ("bitcast", "tuple", "get-tuple-element") or kind.endswith("-done"):
+        if "dynamic_update_slice_fusion" in name:  # It writes flags into its largest operand.
+            inputs[name] = [max(sources, key=sizes.get)]
+        elif kind in ("bitcast", "tuple", "get-tuple-element") or kind.endswith("-done"):
             inputs[name] = sources
+        elif kind == "fusion" and "/flags/" in line:
+            inputs[name] = []
         else:
             yield from ((kinds[source], kinds[name]) for source in sources)
             inputs[name] = [name] if "s8[" in type_ else []
 
 
 def copies(compiled):
-    """The instructions, fused or not, that pad, join or cut arrays, or copy them."""
+    """The instructions, fused or not, that pad, join, cut or copy arrays other than flags."""
     ours = r"pad(?=\(.*op_name)"  # JAX 0.11 pads a matmul's operands by itself.
-    return re.findall(rf" (?:{ours}|concatenate|slice|dynamic-slice|copy)\(", compiled.as_text())
+    lines = (line for line in compiled.as_text().splitlines() if "/flags/" not in line)
+    return re.findall(rf" (?:{ours}|concatenate|slice|dynamic-slice|copy)\(", "\n".join(lines))
 
 
 def ragged_model(zero):
@@ -138,7 +145,9 @@ def test_only_bitcasts_lie_between_kernels_and_collectives(h100s):
     zero = zpp.Zero.plus_plus(zpp.make_mesh(devices=h100s), compute_dtype=jnp.bfloat16, strict=True)
     zero, loss, params, x = ragged_model(zero)
     compiled, kernels = ptx.compile_kernels(jitted(zero, loss).lower(params, x))
-    assert set(neighbours(compiled)) == {*itertools.pairwise(GATHER), *itertools.pairwise(REDUCE)}
+    clearing = "all-to-all", "fusion"  # It reads the flags, and no fusion hands bytes on.
+    pairs = set(neighbours(compiled)) - {clearing}
+    assert pairs == {*itertools.pairwise(GATHER), *itertools.pairwise(REDUCE)}
     assert [kernel.spilled_bytes for kernel in kernels] == [0] * 5 * len(params)
     assert not copies(compiled)
 
