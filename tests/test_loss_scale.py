@@ -185,3 +185,30 @@ TWICE = zpp.dynamic_loss_scale(zpp.dynamic_loss_scale(ADAM))
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype", "offload"),
+    [
+        (dict(compute_dtype=jnp.float16), jnp.float32, False),
+        ({}, jnp.float16, False),
+        pytest.param(dict(reduce_dtype="float16"), jnp.bfloat16, True, marks=pytest.mark.slow),
+    ],
+)
+def test_float16_without_a_scale_skips_an_overflow_too(options, dtype, offload):
+    zero = zpp.Zero(mesh_of("2x2"), strict=True, **options)
+    tx, params = zero.shard_optimizer(ADAM, offload=offload), jnp.ones((64, 128), dtype)
+    update = jax.jit(tx.update)
+    updates, state = update(params, tx.init(params), params)
+    params = optax.apply_updates(params, updates)
+    assert optax.tree.get(state, "mu").any()
+    assert_close(update(params.at[-1, -1].set(jnp.inf), state, params), (0 * params, state), 0)
+
+
+def test_an_overflow_reaches_no_state_before_the_scale_and_is_still_counted():
+    zero = zpp.Zero(mesh_of("1x1"), compute_dtype=jnp.float16)
+    tx = zero.shard_optimizer(optax.chain(optax.trace(0.9), zpp.dynamic_loss_scale(ADAM)))
+    params = jnp.ones(2)
+    updates, state = jax.jit(tx.update)(jnp.array([1, jnp.inf]), tx.init(params), params)
+    assert (updates.tolist(), state[0].trace.tolist()) == ([0, 0], [0, 0])
+    assert (state[1].skipped_steps, zpp.loss_scale(state)) == (1, 2**15)

@@ -160,7 +160,7 @@ def test_a_gpu_keeps_the_state_on_the_host(h100s, local_size, scan, scaled):
     steps = []
     for offloaded in (False, True):
         tx = zero.shard_optimizer(offload.OPTIMIZER, offload=offloaded)
-        tx = zpp.dynamic_loss_scale(tx) if scaled else tx
+        tx = zpp.dynamic_loss_scale(tx, initial_scale=1, factor=1) if scaled else tx
         steps.append(offload.compile_step(zero, loss, make_params(8), x, tx, offload=offloaded))
     memory, state_bytes = steps[1].memory_analysis(), 2 * 4 * 8 * 1024**2 // local_size
     assert (memory.host_alias_size_in_bytes, memory.host_temp_size_in_bytes) == (state_bytes, 0)

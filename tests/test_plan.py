@@ -1,6 +1,7 @@
 """Meshes, plans and batches, and the errors for bad ones."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -126,6 +127,7 @@ def test_bad_options_are_refused(options, message):
         (lambda: zpp.Codec(8, -256), "block_size=-256"),
         (lambda: zpp.Codec(implementation="gpu"), "implementation='gpu' .* use 'mosaic_gpu'"),
         (lambda: zpp.Rule("w"), "does nothing"),
+        (lambda: zpp.Rule("w", dtype="int8"), "dtype=.int8. is not valid"),
         (lambda: zpp.Rule("", dim=0), "pattern=''"),
         (lambda: zpp.Rule("w", dim=1.0), r"dim=1\.0"),
         (lambda: zpp.Rule("w", quantize=4), "quantize=4"),
@@ -186,3 +188,34 @@ def test_a_batch_that_the_devices_cannot_share_is_refused():
         zero.shard_batch(np.ones((0, 3)))
     with pytest.raises(ValueError, match=r"batch has 3 rows.* multiple of 8, such as 8,"):
         zero.value_and_grad(mlp_loss)(params, np.ones((3, 256)))
+
+
+@pytest.mark.parametrize(
+    ("mesh", "options"),
+    [
+        ("1x1", {}),
+        ("2x2", dict(stage=0)),
+        ("2x2", dict(quantized_weights=True, quantized_gradients=True, reduce_dtype="bfloat16")),
+    ],
+)
+def test_nothing_rounds_a_leaf_that_a_rule_keeps_in_float32(mesh, options):
+    def loss(params, x):
+        assert (params["router"].dtype, params["w"].dtype) == (jnp.float32, jnp.bfloat16)
+        return jnp.sin(x @ params["router"]).mean() + (x @ params["w"]).mean()
+
+    rules = [zpp.Rule("router", dtype=jnp.float32)]
+    zero = zpp.Zero(mesh_of(mesh), compute_dtype=jnp.bfloat16, rules=rules, **options)
+    params, x = normal({"router": (128, 128), "w": (128, 128)}), normal((8, 128), 1)
+    want = jax.grad(lambda w: jnp.sin(x @ w).mean())(params["router"])
+    assert_close(sharded_step(zero, loss, params, x)[1]["router"], want)
+
+
+def test_a_rules_dtype_holds_for_int8_weights_and_weight_copies():
+    rules = [zpp.Rule("a", dtype="float32", quantize=True), zpp.Rule("b", dtype="float32")]
+    zero = zpp.Zero.plus_plus(mesh_of("2x2"), compute_dtype=jnp.bfloat16, rules=rules)
+    params = zero.quantize_frozen(normal(dict.fromkeys("abc", (128, 128))), False)
+    assert [isinstance(x, zpp.Int8Weight) for x in params.values()] == [True, False, True]
+    copy = jax.eval_shape(functools.partial(zero.init_weight_copy, trainable=False), params)
+    f = zero.wrap(lambda params, x: [x @ w for w in params.values()], False)
+    out = jax.eval_shape(f, params, jnp.ones((4, 128), jnp.bfloat16), weight_copy=copy)
+    assert [x.dtype for x in out] == [jnp.float32, jnp.float32, jnp.bfloat16]

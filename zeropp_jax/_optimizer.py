@@ -11,16 +11,12 @@ import optax
 from zeropp_jax import _offload
 from zeropp_jax._creation import create
 from zeropp_jax._explicit import run_automatically
+from zeropp_jax._gradients import Name, ScalingCheck
+from zeropp_jax._masters import is_narrow, with_masters
 from zeropp_jax._plan import Plan
 from zeropp_jax._roles import Role, roles
+from zeropp_jax._scaling import check_transformation, skip_non_finite
 from zeropp_jax._tree import PyTree, is_array, named_arrays, split_arrays, with_arrays
-
-
-def check_transformation(name: str, tx: Any) -> None:
-    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
-        raise ValueError(
-            f"{name}={tx!r} is not an Optax transformation: pass one, such as optax.adamw(3e-4)."
-        )
 
 
 def shard_optimizer(
@@ -33,23 +29,34 @@ def shard_optimizer(
     check_transformation("tx", tx)
     if not isinstance(offload, bool):
         raise ValueError(f"offload={offload!r} is not valid: use True or False.")
-    inner = optax.with_extra_args_support(tx)
+    inner, check_scaling = optax.with_extra_args_support(tx), ScalingCheck(False)
 
     def init(params: PyTree) -> PyTree:
         plan._splits.note(params)
-        return create(plan, inner.init, (_trained(params, trainable),), {}, offload=offload)
+        check_scaling.start()
+        trained = _trained(params, trainable)
 
-    def step(updates: PyTree, state: PyTree, params: PyTree, extra: Any) -> tuple[PyTree, PyTree]:
+        def first_state(given: PyTree) -> PyTree:
+            return with_masters(inner).init(jax.tree.map(_zeros_if_abstract, given, trained))
+
+        return create(plan, first_state, (trained,), {}, offload=offload)
+
+    def step(
+        frozen: set[Name], updates: PyTree, state: PyTree, params: PyTree, extra: Any
+    ) -> tuple[PyTree, PyTree]:
         # Masters keep their own shapes, so XLA partitions any update rule without changing it.
         given, masters = (pinned(_trained(x, trainable)) for x in (updates, params))
+        skips = plan._skips_non_finite(given if masters is None else masters)
+        whole = with_masters(_guarded(inner, frozen, skips=skips))
+
+        def apply(updates: PyTree, state: PyTree, rest: Any) -> tuple[PyTree, PyTree]:
+            return whole.update(updates, state, rest[0], **rest[1])
+
         if offload:
             made, state = _offload.update(plan, apply, given, state, (masters, extra))
         else:
             made, state = apply(given, state, (masters, extra))
         return _with_zeros(pinned(made), updates if params is None else params), state
-
-    def apply(updates: PyTree, state: PyTree, rest: Any) -> tuple[PyTree, PyTree]:
-        return inner.update(updates, state, rest[0], **rest[1])
 
     def pinned(tree: PyTree) -> PyTree:
         arrays, rebuild = split_arrays(tree)
@@ -65,10 +72,40 @@ def shard_optimizer(
     def update(
         updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, PyTree]:
-        run = functools.partial(run_automatically, plan._grid, step, specs)
-        return (_compiled(run) if offload else run)(updates, state, params, extra_args)
+        frozen = plan._frozen.among(_trained(updates, trainable))
+        run = functools.partial(
+            run_automatically, plan._grid, functools.partial(step, frozen), specs
+        )
+        out = (_compiled(run) if offload else run)(updates, state, params, extra_args)
+        check_scaling(updates)  # Any `dynamic_loss_scale` has claimed its gradients by now.
+        return out
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _zeros_if_abstract(x: jax.Array, given: Any) -> jax.Array:
+    """A master is made from its leaf's values. Without them, it takes them at the first update."""
+    return jnp.zeros_like(x) if isinstance(given, jax.ShapeDtypeStruct) and is_narrow(x) else x
+
+
+def _guarded(
+    tx: optax.GradientTransformationExtraArgs, frozen: set[Name], *, skips: bool
+) -> optax.GradientTransformationExtraArgs:
+    """`tx`, which skips non-finite gradients if asked to, and does not move what is frozen.
+
+    A leaf in `frozen` may be trained in other steps. It is frozen while its gradient is all zero.
+    """
+
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, PyTree]:
+        step = lambda *args: tx.update(*args, params, **extra_args)  # noqa: E731
+        made, state = skip_non_finite(step, updates, state) if skips else step(updates, state)
+        moves = {p: jnp.any(x != 0) for p, x in named_arrays(updates) if (p, x.shape) in frozen}
+        held = (jnp.where(moves[p], x, 0) if p in moves else x for p, x in named_arrays(made))
+        return split_arrays(made)[1](held), state
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)
 
 
 def _compiled(f: Callable[..., PyTree]) -> Callable[..., PyTree]:

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import Implementation, check_implementation
 from zeropp_jax._codec import WEIGHT_RECIPE, Codec, CodecPair, gradient_codecs
+from zeropp_jax._gradients import FrozenLeaves
 from zeropp_jax._grid import Grid, check_axes
 from zeropp_jax._kept import UserSplits
 from zeropp_jax._layout import Layout
@@ -44,6 +45,8 @@ class Plan:
     local_axis: str | None = "local"
     replica_axis: str | None = None
     batch_dim: int = 0
+    # Whether its optimizers skip non-finite gradients in any precision, as a DeepSpeed config's do.
+    _always_skips: bool = dataclasses.field(default=False, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         for name in ("rules", "quantized_gradients"):
@@ -64,6 +67,10 @@ class Plan:
     @functools.cached_property
     def _splits(self) -> UserSplits:
         return UserSplits(self._grid)
+
+    @functools.cached_property
+    def _frozen(self) -> FrozenLeaves:
+        return FrozenLeaves()
 
     @functools.cached_property
     def _warned(self) -> set[Any]:
@@ -111,11 +118,17 @@ class Plan:
         ruling = ruled(self.rules, path, "dtype")
         return self.compute_dtype if ruling is None else ruling
 
-    def _compute_dtype_of(self, leaf: Any, role: Role, path: str = "") -> jnp.dtype:
+    def _compute_dtype_of(self, leaf: Any, role: Role, path: str) -> jnp.dtype:
         dtype: Any = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
         casts = role in CAST and jnp.issubdtype(dtype, jnp.floating)
         wanted = self._compute_dtype_at(path)
         return jnp.dtype(wanted) if casts and wanted is not None else dtype
+
+    def _skips_non_finite(self, params: PyTree) -> bool:
+        """Whether an optimizer does so for these leaves. In float16, overflows are usual."""
+        dtypes: list[Any] = [self.compute_dtype, self.reduce_dtype]
+        dtypes += [self._compute_dtype_of(x, Role.TRAINED, p) for p, x in named_arrays(params)]
+        return self._always_skips or jnp.float16 in map(jnp.dtype, dtypes)
 
     def _whole(self, path: str, leaf: Any) -> Layout:
         return unsplit(self._grid, leaf.shape, self._splits.of(path, leaf.shape))

@@ -1,8 +1,9 @@
-"""Dynamic loss scaling, for training in float16."""
+"""Dynamic loss scaling for float16, and the skipping of steps whose gradients are not finite."""
 
 import functools
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from zeropp_jax._optimizer import check_transformation
+from zeropp_jax._gradients import ScalingCheck
 from zeropp_jax._tree import PyTree, is_array, is_on_host, to_host
 
 _MAX_SCALE = 2.0**64  # Gradients that never overflow would else take the scale to infinity.
@@ -34,6 +35,13 @@ class LossScaleState(NamedTuple):
     inner_state: optax.OptState
 
 
+def check_transformation(name: str, tx: Any) -> None:
+    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
+        raise ValueError(
+            f"{name}={tx!r} is not an Optax transformation: pass one, such as optax.adamw(3e-4)."
+        )
+
+
 def dynamic_loss_scale(
     tx: optax.GradientTransformation,
     *,
@@ -48,6 +56,7 @@ def dynamic_loss_scale(
 
     A skipped step has updates of zero and leaves the state of `tx` as it was, so a schedule does
     not advance. Wrap the whole chain. Its gradients must be unscaled, as `value_and_grad`'s are.
+    It refuses those that `value_and_grad` made without `loss_scale=`, unless the scale is always 1.
 
     Args:
       tx: Any Optax transformation.
@@ -73,14 +82,17 @@ def dynamic_loss_scale(
     _require("growth_interval", growth_interval, numbers.Integral, 1, 2**31 - 1)
     _require("hysteresis", hysteresis, numbers.Integral, 1, 2**31 - 1)
     inner = optax.with_extra_args_support(tx)
+    check_scaling = ScalingCheck(None if initial_scale == factor == 1 else True)
 
     def init(params: PyTree) -> LossScaleState:
+        check_scaling.start()
         scale = jnp.float32(initial_scale)
         return LossScaleState(scale, jnp.int32(0), jnp.int32(0), jnp.int32(0), inner.init(params))
 
     def update(
         updates: PyTree, state: LossScaleState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, LossScaleState]:
+        check_scaling(updates)
         finite = _all_finite(updates)
         step = lambda *args: inner.update(*args, params, **extra_args)  # noqa: E731
         made, inner_state = _only_if(finite, step, updates, state.inner_state)
@@ -103,6 +115,24 @@ def dynamic_loss_scale(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+def skip_non_finite(
+    step: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]], updates: PyTree, state: PyTree
+) -> tuple[PyTree, PyTree]:
+    """`step(updates, state)`, or updates of zero and the same state if those are not finite.
+
+    A part of the state that counts such steps, and skips them by itself, still sees them.
+    """
+    counts = lambda x: isinstance(x, LossScaleState | optax.ApplyIfFiniteState)  # noqa: E731
+    if counts(state):
+        return step(updates, state)
+    finite = _all_finite(updates)
+    if not any(map(counts, jax.tree.leaves(state, is_leaf=counts))):
+        return _only_if(finite, step, updates, state)
+    made, new = step(updates, state)
+    kept = lambda new, old: new if counts(new) else optax.tree.where(finite, new, old)  # noqa: E731
+    return kept(made, optax.tree.zeros_like(made)), jax.tree.map(kept, new, state, is_leaf=counts)
+
+
 def loss_scale(opt_state: optax.OptState) -> jax.Array:
     """The scale of the `dynamic_loss_scale` in an optimizer's state, for `f(..., loss_scale=)`."""
     found = _scalers(opt_state)
@@ -111,13 +141,23 @@ def loss_scale(opt_state: optax.OptState) -> jax.Array:
             f"opt_state has the state of {len(found)} dynamic_loss_scale transformations, but "
             "needs one: put it round the whole optimizer."
         )
+    if any(_scalers(x) for x in _find(optax.MultiStepsState, opt_state)):
+        raise ValueError(
+            "opt_state has its dynamic_loss_scale inside MultiSteps, whose sum of gradients would "
+            "keep an overflow for good: put dynamic_loss_scale round MultiSteps."
+        )
     return jax.tree.leaves(found[0].loss_scale)[0]  # An NNX optimizer has it in a Variable.
 
 
 def _scalers(tree: PyTree) -> list[LossScaleState]:
-    is_scaler = lambda x: isinstance(x, LossScaleState)  # noqa: E731
-    outer = list(filter(is_scaler, jax.tree.leaves(tree, is_leaf=is_scaler)))
+    outer = _find(LossScaleState, tree)
     return outer + [x for scaler in outer for x in _scalers(scaler.inner_state)]
+
+
+def _find(kind: type, tree: PyTree) -> list[Any]:
+    """The outermost nodes of this kind."""
+    parts = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, kind))
+    return [x for x in parts if isinstance(x, kind)]
 
 
 def check_scale(scale: Any) -> jax.Array | None:

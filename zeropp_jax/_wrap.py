@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from zeropp_jax import _gradients
 from zeropp_jax._accumulation import differentiate
 from zeropp_jax._call import Call, Leaf, is_idle
 from zeropp_jax._fallbacks import announce_uses
 from zeropp_jax._interpreter import Fallback
 from zeropp_jax._microbatches import Microbatches
 from zeropp_jax._plan import Plan
+from zeropp_jax._roles import Role
 from zeropp_jax._routing import is_small
 from zeropp_jax._scaling import check_scale
 from zeropp_jax._tree import PyTree
@@ -22,6 +24,8 @@ def wrap(plan: Plan, f: Callable[..., Any], trainable: Any) -> Callable[..., Any
         _announce_fallbacks(plan, call.leaves)
         out, state = call.run(call.trained)
         call.arguments.update(state)
+        plan._frozen.add(_names(call, Role.FROZEN))
+        _gradients.forget_scaling()  # The next gradients may be the user's own, scaled or not.
         return out
 
     return wrapped
@@ -51,9 +55,16 @@ def value_and_grad(
         value, out, state, gradients = differentiate(call, loss_of, scale)
         gradients = call.arguments.gradients(gradients)
         call.arguments.update(state)
+        trained, frozen = _names(call, Role.TRAINED), _names(call, Role.FROZEN)
+        plan._frozen.add(frozen)
+        _gradients.note(trained, frozen, gradients, scaled=scale is not None)
         return (value, out[1]) if has_aux else value, gradients
 
     return sharded
+
+
+def _names(call: Call, role: Role) -> set[_gradients.Name]:
+    return {(leaf.path, leaf.array.shape) for leaf in call.leaves if leaf.role is role}
 
 
 def _costly_fallbacks(plan: Plan, leaf: Leaf) -> tuple[Fallback, ...]:
