@@ -39,7 +39,11 @@ def load(
         force_codecs=args.force_codecs,
         implementation=args.implementation,
     )
-    config = read()
-    if config.optimizer is None:
-        return read(optimizer=optax.adamw if config.learning_rate else optax.adamw(schedule))
-    return config
+    try:
+        config = read()
+    except ValueError as error:
+        if "there is no optimizer" not in str(error):
+            raise
+        scheduled = "a function of the schedule" in str(error)
+        return read(optimizer=optax.adamw if scheduled else optax.adamw(schedule))
+    return config if config.optimizer else read(optimizer=optax.adamw(schedule))

@@ -3,12 +3,13 @@
 import json
 import re
 
+import jax
 import jax.numpy as jnp
 import optax
 import pytest
 
 import zeropp_jax as zpp
-from helpers import mesh_of, own_mesh
+from helpers import assert_close, mesh_of, own_mesh
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -156,7 +157,8 @@ def test_a_file_that_is_cut_anywhere_is_called_truncated(tmp_path):
     ],
 )
 def test_the_plan(content, options):
-    assert load(content).zero == zpp.Zero(mesh_of(), **(dict(min_shard_size=10**5) | options))
+    zero = load(content, optimizer=optax.sgd(1)).zero
+    assert zero == zpp.Zero(mesh_of(), **(dict(min_shard_size=10**5) | options))
 
 
 def test_the_callers_options_win_and_other_axes_get_no_rows():
@@ -202,6 +204,21 @@ def test_an_overflow_is_skipped(content, scale):
     assert (update[0], config.loss_scale(state)) == (0, scale)
 
 
+@pytest.mark.parametrize("own", [False, True])
+@pytest.mark.parametrize(
+    "content", [{}, nested(bf16={"enabled": True, "check_grad_overflow": False})], ids=len
+)
+def test_any_precision_skips_a_non_finite_gradient_and_keeps_its_state_tree(content, own):
+    adam, params = optax.adamw(0.1), jnp.ones(8)
+    if own:
+        tx, plain = load(content).zero.shard_optimizer(adam), adam
+    else:
+        tx = load(content, optimizer=adam).optimizer
+        plain = optax.chain(optax.clip_by_global_norm(1.0), adam)
+    update, state = jax.jit(tx.update)(params.at[7].set(jnp.nan), tx.init(params), params)
+    assert_close((update, state), (0 * params, plain.init(params)), 0)
+
+
 def test_float16_as_an_option_is_scaled_too():
     config = load(nested(bf16__enabled=True), optimizer=optax.sgd(1), compute_dtype="float16")
     assert config.loss_scale(config.optimizer.init(jnp.ones(1))) == 2**16
@@ -219,13 +236,40 @@ def test_missing_auto_values_come_in_one_error():
     with pytest.raises(ValueError, match='"auto" needs a value for') as caught:
         load(OPEN)
     needed, optional = str(caught.value).split("keep their defaults")
-    assert all(name in needed for name in (*FILLED, PARTS))
-    assert all(name in optional for name in ("bf16.enabled", f"{ZERO}.reduce_bucket_size"))
+    assert all(name in needed for name in (*FILLED, PARTS, "bf16.enabled", "fp16.enabled"))
+    assert f"{ZERO}.reduce_bucket_size" in optional
+
+
+def test_the_precision_is_never_left_open():
+    with pytest.raises(ValueError, match="needs a value for fp16.enabled, bf16.enabled: pass auto"):
+        load(OPEN, auto=FILLED)
+    with pytest.raises(ValueError, match="needs a value for fp16.enabled: pass auto"):
+        load(OPEN, auto=FILLED | {"bf16.enabled": False})
+    assert load(OPEN, auto=FILLED, compute_dtype="bfloat16").zero.compute_dtype == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "lost"),
+    [
+        (nested(gradient_clipping=0.5), {}, "gradient_clipping"),
+        (nested(fp16__enabled=True), {}, "loss scaling"),
+        ({}, dict(compute_dtype=jnp.float16), "loss scaling"),
+        (nested(z__offload_optimizer__device="cpu"), {}, "offload"),
+        (nested(scheduler__type="WarmupLR"), dict(auto={"optimizer.params.lr": 1}), "scheduler"),
+    ],
+)
+def test_what_needs_an_optimizer_asks_for_one(content, options, lost):
+    with pytest.raises(ValueError, match=f"{lost}: pass optimizer="):
+        load(content, **options)
+
+
+def test_what_is_switched_off_needs_no_optimizer():
+    content = nested(gradient_clipping=0, fp16__enabled=False, z__offload_optimizer__device="none")
+    assert load(content).optimizer is None
 
 
 def test_auto_values_are_filled_in():
-    with pytest.warns(UserWarning, match="no value for bf16.enabled and fp16.enabled"):
-        config = load(OPEN, auto=FILLED)
+    config = load(OPEN, auto=FILLED | {"bf16.enabled": False, "fp16.enabled": False})
     assert (config.zero.compute_dtype, config.zero.min_shard_size) == (None, 10**5)
     more = {"bfloat16.enabled": True, f"{ZERO}.stage3_param_persistence_threshold": 40960}
     config = load(OPEN, auto=FILLED | more | {f"{ZERO}.stage": 1, "wandb.project": "unused"})
@@ -326,6 +370,6 @@ def test_a_bad_argument(content, options, message):
 )
 def test_a_warning_says_what_is_done_otherwise(content, message):
     with pytest.warns(UserWarning, match=message) as caught:
-        config = load(content)
+        config = load(content, optimizer=optax.sgd(1))
     assert config.zero.secondary_partition == ("always" in message)
     assert [x.filename for x in caught] == [__file__]

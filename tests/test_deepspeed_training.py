@@ -195,10 +195,12 @@ def test_the_callers_optimizer_gets_the_clipping_and_the_schedule():
     assert first_update({"gradient_clipping": 0}, optimizer=optax.sgd(0.5)) == -2
     assert first_update({"scheduler": scheduler}, optimizer=optax.sgd) == -0.25
     assert first_update({}, optimizer=optax.sgd, auto={"optimizer.params.lr": 2}) == -2
-    with pytest.warns(UserWarning, match="takes the place of the config's Adam and its scheduler"):
-        assert first_update(RUNS["adam-log-warmup"]["config"], optimizer=optax.sgd(3)) == -3
-    with pytest.raises(ValueError, match="scheduler cannot set the rate of a finished"):
-        first_update({"scheduler": scheduler}, optimizer=optax.sgd(0.5))
+    both = RUNS["adam-log-warmup"]["config"]
+    with pytest.warns(UserWarning, match="takes the place of the config's Adam"):
+        assert first_update(both, optimizer=optax.sgd(3), ignore=["scheduler"]) == -3
+    for content in {"scheduler": scheduler}, both:
+        with pytest.raises(ValueError, match="scheduler cannot set the rate of a finished"):
+            first_update(content, optimizer=optax.sgd(0.5))
 
 
 @pytest.mark.parametrize(
@@ -211,8 +213,8 @@ def test_the_callers_optimizer_gets_the_clipping_and_the_schedule():
 )
 def test_schedules_without_a_warm_up_and_past_their_end(kind, params, last):
     content = {"scheduler": {"type": kind, "params": params | {"warmup_num_steps": 0}}}
-    config = zpp.load_deepspeed_config(content, mesh_of(), auto={"optimizer.params.lr": 0.5})
+    auto = {"optimizer.params.lr": 0.5}
+    config = zpp.load_deepspeed_config(content, mesh_of(), auto=auto, optimizer=optax.sgd)
     rates = config.learning_rate(np.array([0, 1, 2, 3, 12, 2**31 - 1], np.int32))
-    assert config.optimizer is None
     assert rates[2] == pytest.approx(1e-3 if kind == "WarmupDecayLR" else 0.5)
     np.testing.assert_allclose(rates[4:], last, rtol=1e-6)

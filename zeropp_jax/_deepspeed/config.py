@@ -16,7 +16,6 @@ from zeropp_jax._deepspeed.reading import Source
 from zeropp_jax._deepspeed.settings import Settings
 from zeropp_jax._fallbacks import warn
 from zeropp_jax._grid import Grid
-from zeropp_jax._optimizer import check_transformation
 from zeropp_jax._zero import Zero
 
 _AXES = "node_axis", "local_axis", "replica_axis"
@@ -29,7 +28,7 @@ class DeepSpeedConfig:
     Attributes:
       zero: The plan. Under MiCS its mesh may have another axis, `"replica"`.
       optimizer: Sharded, with the config's clipping, schedule, loss scaling and offload. `None` if
-        neither the config nor the caller gives one.
+        neither the config nor the caller gives one, and the config names none of those.
       learning_rate: From the number of updates made to the rate of the next. `None` if the config
         does not set it.
       microbatches: For `zero.value_and_grad`.
@@ -85,13 +84,17 @@ def load_deepspeed_config(
             settings.ask_for(schedules.RATE, settings["scheduler.type"])
         elif callable(optimizer) and not settings["scheduler.type"]:
             settings.ask_for(schedules.RATE, "optimizer=, as a function of the schedule,")
+    if "compute_dtype" not in options and not any(settings[name] for name in PRECISIONS):
+        settings.unfilled |= {name: True for name in PRECISIONS if name in settings.unfilled}
     settings.check()
     zero = _plan(settings, mesh, options)
     batch_size, microbatches = plans.batch(settings, zero._grid.size)
     tx, rate = _optimizer(settings, optimizer)
     offload = plans.offloads(settings)
     scales = settings["fp16.enabled"] or np.dtype(zero.compute_dtype) == np.float16
-    if tx is not None:
+    if tx is None:
+        _check_nothing_is_lost(settings, scales=scales, offload=offload)
+    else:
         tx = optimizers.guarded(settings, tx, scales=scales)
         tx = zero.shard_optimizer(tx, trainable=trainable, offload=offload)
     return DeepSpeedConfig(
@@ -123,12 +126,28 @@ def _plan(settings: Settings, mesh: Mesh, options: dict[str, Any]) -> Zero:
             f"replica_axis={grid.replica!r} makes {grid.replicas}: drop one of them."
         )
     zero = Zero(mesh, **(made | options))
-    if zero.compute_dtype is None and (names := [x for x in PRECISIONS if x in settings.unfilled]):
-        warn(
-            f'"auto" has no value for {" and ".join(names)}, so weights keep their dtype, as a '
-            f'rule float32. For 16 bits, pass auto={{"{names[0]}": True}}.'
-        )
+    object.__setattr__(zero, "_always_skips", True)
     return zero
+
+
+def _check_nothing_is_lost(settings: Settings, *, scales: bool, offload: bool) -> None:
+    """Raises if the config names what only an optimizer can apply."""
+    named = {
+        "gradient_clipping": settings.given.get("gradient_clipping"),
+        "float16's loss scaling": scales,
+        "offload": offload,
+        "a scheduler": settings["scheduler.type"],
+    }
+    if lost := [name for name, value in named.items() if value]:
+        example = (
+            "optax.adamw, a function of the schedule"
+            if settings["scheduler.type"]
+            else "optax.adamw(3e-4)"
+        )
+        settings.fail(
+            f"there is no optimizer to apply {' and '.join(lost)}: pass optimizer=, such as "
+            f"{example}, and train with config.optimizer."
+        )
 
 
 def _with_replicas(grid: Grid, shape: tuple[int, int, int]) -> tuple[Mesh, dict[str, Any]]:
@@ -161,13 +180,12 @@ def _optimizer(settings: Settings, own: Any) -> tuple[Any, optax.Schedule | None
     if own is None:
         return kind and optimizers.optimizer(settings, rate), rate
     tx = own if finished else own(rate)
-    check_transformation("optimizer", tx)
-    if finished and scheduled and not kind:
+    _scaling.check_transformation("optimizer", tx)
+    if finished and scheduled:
         settings.fail(
             "scheduler cannot set the rate of a finished transformation: pass a function of the "
             'schedule, such as optimizer=optax.adamw, or list "scheduler" in ignore.'
         )
     if kind:
-        also = " and its scheduler" * (finished and scheduled)
-        warn(f"optimizer= takes the place of the config's {kind}{also}.")
+        warn(f"optimizer= takes the place of the config's {kind}.")
     return tx, rate
