@@ -241,9 +241,9 @@ def test_missing_auto_values_come_in_one_error():
 
 
 def test_the_precision_is_never_left_open():
-    with pytest.raises(ValueError, match="needs a value for fp16.enabled, bf16.enabled: pass auto"):
+    with pytest.raises(ValueError, match=r"a value for fp16\.enabled, bf16\.enabled: pass auto"):
         load(OPEN, auto=FILLED)
-    with pytest.raises(ValueError, match="needs a value for fp16.enabled: pass auto"):
+    with pytest.raises(ValueError, match=r"a value for fp16\.enabled: pass auto"):
         load(OPEN, auto=FILLED | {"bf16.enabled": False})
     assert load(OPEN, auto=FILLED, compute_dtype="bfloat16").zero.compute_dtype == "bfloat16"
 
