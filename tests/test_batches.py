@@ -176,6 +176,8 @@ def test_workers_may_take_different_batches_but_not_have_different_ones():
     comparison = fed(worked(1, 2, 3, 4), worked(2, 1, 3, 5))
     assert comparison.overdue(1) is None
     assert "n is 4 in process 0 and 5 in process 1" in comparison.overdue(1000)
+    last_differs = fed(worked(1, 2, 1, 1), worked(2, 1, 1, 3))
+    assert "n is 1 in process 0 and 3 in process 1" in last_differs.overdue(1000)
     comparison = fed(worked(1, 1), worked(1, 2))
     for process in (0, 1):
         comparison.end(process)

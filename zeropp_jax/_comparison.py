@@ -107,8 +107,11 @@ class Comparison:
         seen = {p: {x.leaves for x in history.latest.values()} for p, history in histories}
         for _, other, ours, theirs in doubts:
             missing = ours.leaves not in seen[other], theirs.leaves not in seen[self._first]
+            one, two = self._histories[self._first], self._histories[other]
+            is_idle = is_final or now - max(one.time, two.time) > _PATIENCE_SECONDS / 2
             # Workers that are stopped leave a batch or two in one process only.
-            if all(missing) if self._reordered else any(missing):
+            may_be_extra = self._reordered and not (is_idle and one.count == two.count)
+            if all(missing) if may_be_extra else any(missing):
                 return self._difference(other, ours, theirs)
             self._reordered = True
         return None
