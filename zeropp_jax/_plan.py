@@ -128,7 +128,7 @@ class Plan:
         """Whether an optimizer does so for these leaves. In float16, overflows are usual."""
         dtypes: list[Any] = [self.compute_dtype, self.reduce_dtype]
         dtypes += [self._compute_dtype_of(x, Role.TRAINED, p) for p, x in named_arrays(params)]
-        return self._always_skips or jnp.float16 in map(jnp.dtype, dtypes)
+        return self._always_skips or any(jnp.dtype(x) == jnp.float16 for x in dtypes)
 
     def _whole(self, path: str, leaf: Any) -> Layout:
         return unsplit(self._grid, leaf.shape, self._splits.of(path, leaf.shape))
