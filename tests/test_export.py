@@ -155,8 +155,8 @@ def test_optimizer_state_is_known_under_any_name(name):
 
 def test_the_state_of_16_bit_weights_is_optimizer_state():
     half = {"w": jnp.ones((8, 8), jnp.bfloat16)}
-    state = zpp.Zero(mesh_of("1x1")).shard_optimizer(optax.adam(1)).init(half)
-    assert chosen((half, state)) == chosen((half, {"masters": {"bfloat16": half}})) == ["0"]
+    for tx in (optax.sgd(1), optax.adam(1)):
+        assert chosen((half, zpp.Zero(mesh_of("1x1")).shard_optimizer(tx).init(half))) == ["0"]
 
 
 def test_flax_containers_and_trained_scalars():
