@@ -22,6 +22,7 @@ _MODULES = {
     "loss_scale": "_scaling",
     "make_mesh": "_mesh",
     "shared_folder": "_folder",
+    "upgrade_opt_state": "_masters",
 }
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from zeropp_jax._fallbacks import FallbackWarning as FallbackWarning
     from zeropp_jax._folder import shared_folder as shared_folder
     from zeropp_jax._int8 import Int8Weight as Int8Weight
+    from zeropp_jax._masters import upgrade_opt_state as upgrade_opt_state
     from zeropp_jax._mesh import make_mesh as make_mesh
     from zeropp_jax._placement import Rule as Rule
     from zeropp_jax._report import LeafReport as LeafReport

@@ -55,7 +55,7 @@ class Zero(Plan):
         always summed in float32.
       min_shard_size: A leaf with fewer elements (in a layer, if it is stacked) is gathered once a
         step and not quantized.
-      rules: `Rule`s that set the split dimension or the quantization of some leaves.
+      rules: `Rule`s that set the split dimension, the quantization or the dtype of some leaves.
       strict: Whether a fallback that costs traffic raises `FallbackError` instead of warning.
       force_codecs: Whether to quantize on hops that have no peers too, to try out on one device or
         one node what the codecs cost in time and accuracy.
@@ -197,6 +197,10 @@ class Zero(Plan):
     ) -> optax.GradientTransformationExtraArgs:
         """`tx`, with the same state tree and results, and with its state sharded from `init` on.
 
+        Trained leaves of 16 bits get float32 masters in that state, and then nothing may change the
+        updates before they are applied. A leaf that the loss has frozen is not moved, even without
+        `trainable`. In float16, a step whose gradients are not finite is skipped.
+
         Args:
           tx: Any Optax transformation: a whole chain, or one link of one.
           replicate_updates: Whether every device gets the whole update. That alone is ZeRO-1 for a
@@ -233,8 +237,8 @@ class Zero(Plan):
     ) -> Callable[..., tuple[Any, PyTree]]:
         """As `jax.value_and_grad` of `wrap(loss_fn)`. Gradients are sharded like the parameters.
 
-        A frozen leaf's is zero, and an integer or non-array leaf's `None`. For an NNX module they
-        are the state of its trained Variables, as `nnx.value_and_grad` returns them.
+        A frozen leaf's is zero, an integer or non-array leaf's `None`, and a trained float16 leaf's
+        float32. For an NNX module they are the state of its trained Variables, as in `nnx.grad`.
 
         For float16, call it with `loss_scale=loss_scale(opt_state)`. The backward pass is
         multiplied by that, and the loss and the gradients come back unscaled.
