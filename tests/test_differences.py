@@ -1,6 +1,4 @@
-"""A weight copy follows its masters by quantized differences, and is never silently stale."""
-
-import dataclasses
+"""A weight copy follows its masters by quantized differences, and heals by itself."""
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +13,7 @@ from gpt import GPT
 from helpers import (
     assert_close,
     compile_refreshing_step,
+    deep,
     jitted,
     mesh_of,
     normal,
@@ -28,6 +27,7 @@ slow = pytest.mark.slow
 SHAPES = {"layers": (3, 128, 128), "head": (128, 256), "bias": (128,)}
 PARAMS, X = normal(SHAPES, scale=0.1), normal((24, 128), seed=1, scale=1)
 OTHER = normal(SHAPES, seed=2, scale=0.1)
+MASK = {"layers": False, "head": True, "bias": True}
 ZERO = zpp.Zero(mesh_of("2x2"), secondary_partition=True, strict=True)
 
 
@@ -150,82 +150,128 @@ def test_training_follows_one_devices_path(bits, tolerance):
     assert_holders_agree(ours[2])
 
 
-def is_spoiled(params, copy):
-    value, grads = STEP(ZERO.shard_params(params), X, weight_copy=copy)
-    assert np.isnan(value) == np.isnan(grads["head"]).all()
-    return np.isnan(value)
+def assert_exact_step(params, copy):
+    got = STEP(ZERO.shard_params(params), X, weight_copy=copy)
+    assert_close(got, one_device_step(loss, params, X))
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_a_non_finite_difference_is_refused_and_shows(bad):
+def test_masters_that_were_not_finite_for_a_while_leave_no_trace(bad):
     broken = moved(0.01)
     broken["head"][70, 3] = bad
-    copy = REFRESH(ZERO.init_weight_copy(PARAMS), broken)
-    np.testing.assert_array_equal(copy.values["head"][70, :64], PARAMS["head"][70, :64])
-    assert copy.stale
-    assert is_spoiled(broken, copy)
-    copy = REFRESH(copy, moved(0.01))
-    assert not is_spoiled(moved(0.01), copy)
-    assert_close(copy.values, moved(0.01), 0.001)
+    for copy in REFRESH(ZERO.init_weight_copy(PARAMS), broken), ZERO.init_weight_copy(broken):
+        assert np.isfinite(copy.error)
+        assert_exact_step(moved(0.02), copy)
+        refreshed = REFRESH(copy, moved(0.02))
+        assert_close(refreshed.values, moved(0.02), 0.01)
+        assert_holders_agree(refreshed)
 
 
-def test_a_copy_of_non_finite_masters_recovers():
-    broken = jax.tree.map(lambda x: np.where(x > 0.3, np.nan, x), PARAMS)
-    copy = REFRESH(ZERO.init_weight_copy(broken), PARAMS)
-    assert_close(copy.values, PARAMS, 0.02)
+def swapped(w):
+    w = w.copy()
+    w[..., :2] = w[..., 1::-1]
+    return w
+
+
+CHANGES = {
+    "loaded": lambda _: OTHER,
+    "clipped": lambda p: jax.tree.map(lambda w: w.clip(-0.2, 0.2), p),
+    "one leaf": lambda p: p | {"head": OTHER["head"]},
+    "two elements": lambda p: p | {"bias": swapped(p["bias"])},
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_masters_that_changed_without_a_refresh_are_fetched(change):
+    assert_exact_step(CHANGES[change](PARAMS), ZERO.init_weight_copy(PARAMS))
+
+
+def test_no_swap_of_neighbours_goes_unnoticed():
+    read = jax.jit(ZERO.wrap(lambda w, x: x * w))
+    for seed in range(32):
+        w = normal((128,), seed)
+        got = read(swapped(w), X, weight_copy=ZERO.init_weight_copy(w))
+        np.testing.assert_array_equal(got, X * swapped(w))
+
+
+@pytest.mark.parametrize(
+    ("mesh", "options", "microbatches"),
+    [
+        (mesh_of("2x2"), dict(stage=2, overlap=True), 2),
+        pytest.param(mesh_of("1x1"), {}, 1, marks=slow),
+        pytest.param(mesh_of("3x2"), dict(secondary_partition=True), 2, marks=slow),
+        pytest.param(own_mesh(True, node=2, local=2), {}, 1, marks=slow),
+        pytest.param(own_mesh(node=2, local=2, model=2), dict(stage=1), 1, marks=slow),
+    ],
+)
+def test_a_training_step_heals_trained_and_frozen_leaves_for_good(mesh, options, microbatches):
+    zero = zpp.Zero(mesh, strict=True, **options)
+    gradient = zero.value_and_grad(loss, trainable=MASK, microbatches=microbatches)
+
+    @jax.jit(donate_argnums=1, compiler_options=zero.compiler_options)
+    def step(params, copy, x):
+        value, grads = gradient(params, x, weight_copy=copy)
+        return value, grads["head"], zero.refresh_weight_copy(copy, params, bits=2)
+
+    copy = zero.init_weight_copy(zero.shard_params(PARAMS), trainable=MASK, include_trained=True)
+    *got, copy = step(zero.shard_params(OTHER), copy, zero.shard_batch(X))
+    value, grads = one_device_step(loss, OTHER, X)
+    assert_close(got, [value, grads["head"]])
+    assert_close(copy.values, OTHER, 0)
     assert_holders_agree(copy)
-    assert not is_spoiled(PARAMS, copy)
 
 
-def test_other_weights_never_leave_it_silently_stale():
-    copy = REFRESH(ZERO.init_weight_copy(PARAMS), moved(0.01))
-    assert not is_spoiled(moved(0.01), copy)
-    assert is_spoiled(moved(0.0101), copy)  # Without a refresh, any change shows.
-    copy = REFRESH(copy, OTHER)
+def test_a_copy_can_be_read_inside_a_transformation_and_refreshed_outside():
+    @jax.jit
+    def step(params, copy):
+        grads = jax.grad(jax.checkpoint(lambda p: ZERO.wrap(loss)(p, X, weight_copy=copy)))(params)
+        return grads, ZERO.refresh_weight_copy(copy, params).values
+
+    got = step(OTHER, ZERO.init_weight_copy(PARAMS))
+    assert_close(got, (one_device_step(loss, OTHER, X)[1], OTHER))
+
+
+@pytest.mark.parametrize("bits", [4, 2])
+@pytest.mark.parametrize("scale", [0, 1, 1e31])
+def test_only_a_leaf_that_a_refresh_leaves_far_off_travels_exactly(bits, scale):
+    old = PARAMS | {"layers": 100 * PARAMS["layers"], "head": np.float32(scale) * PARAMS["head"]}
+    new = moved(0.1, old) | {"head": np.float32(scale or 1) * OTHER["head"]}
+    copy = refresher(ZERO, bits=bits)(ZERO.init_weight_copy(old), new)
+    np.testing.assert_array_equal(copy.values["head"], new["head"])
     assert copy.stale
-    assert is_spoiled(OTHER, copy)
-    assert not is_spoiled(OTHER, ZERO.init_weight_copy(OTHER))
-    copy = REFRESH(copy, OTHER)  # It also catches up by itself.
-    assert not is_spoiled(OTHER, copy)
-    assert_close(copy.values, OTHER, 0.02)
+    assert 0 < relative_error(copy.values["layers"], new["layers"]) < 0.001
+    assert_holders_agree(copy)
 
 
-def test_a_slow_copy_is_stale_until_it_has_caught_up():
-    copy, refresh, seen = ZERO.init_weight_copy(PARAMS), refresher(ZERO, bits=2), []
-    for _ in range(8):
-        copy = refresh(copy, OTHER)
-        assert copy.stale or copy.error <= 0.05
-        seen.append(bool(copy.stale))
-    assert (seen[3], seen[-1]) == (True, False)
-
-
-def test_steps_that_grow_large_are_not_taken_for_other_weights():
-    copy, refresh, params = ZERO.init_weight_copy(PARAMS), refresher(ZERO, bits=2), PARAMS
-    for by in (0, 0.02, 0.04, 0.08, 0.16, 0, 0, 0.16):
-        params = moved(by, params)
+@pytest.mark.parametrize("bits", [4, 2])
+def test_steps_of_a_twentieth_of_the_weights_never_travel_exactly(bits):
+    copy, refresh, params = ZERO.init_weight_copy(PARAMS), refresher(ZERO, bits=bits), PARAMS
+    for seed in range(3, 23):
+        params = jax.tree.map(np.add, params, normal(SHAPES, seed, scale=0.005))
         copy = refresh(copy, params)
         assert not copy.stale
-    assert copy.error > 0.05
-
-
-def test_one_new_leaf_shows_beside_a_much_larger_one():
-    params = PARAMS | {"layers": 100 * PARAMS["layers"]}
-    copy = REFRESH(ZERO.init_weight_copy(params), params | {"head": OTHER["head"]})
-    assert (copy.stale, copy.error < 0.01) == (True, True)
-
-
-@pytest.mark.parametrize(("start", "steps"), [(0, (0.3, 0.6)), (1e-5, (0.001, 0.008, 0.03))])
-def test_weights_may_start_at_or_near_zero(start, steps):
-    params = jax.tree.map(lambda x: np.float32(start) * x, PARAMS)
-    copy = ZERO.init_weight_copy(params)
-    for by in steps:
-        copy = REFRESH(copy, moved(by, params))
-        assert (copy.stale, copy.error > 0.05) == (False, True)
+        assert 0 < relative_error(copy.values["head"], params["head"]) < 0.05
 
 
 def test_a_huge_finite_weight_is_no_fault():
     params = PARAMS | {"head": np.where(PARAMS["head"] > 0, np.float32(-1e30), 0)}
     assert not REFRESH(ZERO.init_weight_copy(params), params).stale
+
+
+def test_a_donated_copy_is_healed_in_place():
+    zero = zpp.Zero(mesh_of(), stage=2, compute_dtype=jnp.bfloat16)
+    f, make_params, x = deep(scan=False, wrapper=jax.checkpoint)
+
+    def step(params, copy):
+        grads = zero.value_and_grad(f)(params, x, weight_copy=copy)[1]
+        params = jax.tree.map(jnp.subtract, params, grads)
+        return params, zero.refresh_weight_copy(copy, params)
+
+    params = zero.abstract(make_params(12))
+    copy = jax.eval_shape(zero.init_weight_copy, params)
+    step = jax.jit(step, donate_argnums=(0, 1), compiler_options=zero.compiler_options)
+    held = sum(2 * w.size for w in params)
+    assert hlo.temporary_bytes(step.lower(params, copy).compile()) < 0.8 * held
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
@@ -242,15 +288,13 @@ def test_masters_of_16_bits_beside_an_integer_leaf(dtype):
     assert step(params, copy)[2] < first
 
 
-def test_swapped_leaves_show():
-    params = {"a": PARAMS["head"], "b": OTHER["head"]}
-    f = jax.jit(ZERO.wrap(lambda p, x: jnp.sum(x @ p["a"] @ p["b"].T)))
-    copy = ZERO.init_weight_copy(params)
-    assert np.isfinite(f(params, X, weight_copy=copy))
-    assert np.isnan(f({"a": params["b"], "b": params["a"]}, X, weight_copy=copy))
+def test_swapped_leaves_are_fetched():
+    def f(p, x):
+        return jnp.sin(x @ p["a"] @ p["b"].T)
 
-
-MASK = {"layers": False, "head": True, "bias": True}
+    copy = ZERO.init_weight_copy({"a": PARAMS["head"], "b": OTHER["head"]})
+    params = {"a": OTHER["head"], "b": PARAMS["head"]}
+    assert_close(jax.jit(ZERO.wrap(f))(params, X, weight_copy=copy), f(params, X))
 
 
 def test_frozen_leaves_beside_trained_ones_never_travel():
@@ -262,15 +306,16 @@ def test_frozen_leaves_beside_trained_ones_never_travel():
     assert_close((value, grads["head"]), (want[0], want[1]["head"]))
     report = ZERO.report(loss, new, X, trainable=MASK, weight_copy=copy)
     assert 16 * report.cross_node_bytes == (4.125 + 32) * 128 * 256 + 64 * 128
-    assert np.isnan(step(moved(0.03), X, weight_copy=REFRESH(copy, moved(0.03)))[0])
 
 
-def test_refreshing_what_a_function_does_not_read_is_announced():
-    zero = dataclasses.replace(ZERO, strict=False)
-    copy = zero.init_weight_copy(PARAMS)
-    jax.eval_shape(zero.wrap(loss, MASK), PARAMS, X, weight_copy=copy)
-    with pytest.warns(zpp.FallbackWarning, match="travel twice.* include_trained=True"):
-        jax.eval_shape(zero.refresh_weight_copy, copy, PARAMS)
+def test_the_report_counts_a_users_cond_but_no_healing():
+    def branching(p, x):
+        return jax.lax.cond(x.sum() > 0, loss, lambda *_: jnp.float32(0), p, x)
+
+    zero, copy = zpp.Zero(mesh_of("2x2")), ZERO.init_weight_copy(PARAMS)
+    got, want = (zero.report(f, PARAMS, X, weight_copy=copy) for f in (branching, loss))
+    assert got.cross_node_bytes == want.cross_node_bytes
+    assert got.cross_node_bits_per_parameter == pytest.approx(4.125 + 32, abs=0.1)
 
 
 def test_an_nnx_module():
@@ -306,7 +351,6 @@ def test_cross_node_traffic_in_the_compiled_step(bits, options, microbatches, wa
     step = compile_refreshing_step(
         zero, model.loss, params, tokens, bits, microbatches=microbatches
     )
-    assert "conditional(" not in step.as_text()
     copy = jax.eval_shape(zero.init_weight_copy, params)
     report = zero.report(
         model.loss, params, tokens, weight_copy=copy, refresh=bits, microbatches=microbatches

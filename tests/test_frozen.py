@@ -82,18 +82,25 @@ def test_frozen_weights_cross_nodes_once_a_step_or_with_a_copy_never():
         (own_mesh(True, node=2, local=4), 3),
     ],
 )
-def test_a_copy_is_exact_and_never_silently_stale(mesh, stage):
+def test_a_copy_is_exact_whatever_happens_to_its_masters(mesh, stage):
     zero = zpp.Zero(mesh, stage=stage, strict=True)
     params, step = zero.shard_params(PARAMS), step_of(zero)
     copy = zero.init_weight_copy(params)
     trained = PARAMS | {"a": 2 * PARAMS["a"]}
     assert_close(step(zero.shard_params(trained), X, weight_copy=copy), exact(trained))
-    one_bit = PARAMS["base"].copy()
-    one_bit.view(np.uint32)[1, 200, 3] ^= 1
-    for base in (one_bit, PARAMS["base"].mT, PARAMS["base"][::-1], -PARAMS["base"]):
-        value, grads = step(zero.shard_params(PARAMS | {"base": base}), X, weight_copy=copy)
-        assert np.isnan(value)
-        assert np.isnan(grads["a"]).all()
+    one_element = PARAMS["base"].copy()
+    one_element[1, 200, 3] = 1
+    for base in (one_element, PARAMS["base"].mT, PARAMS["base"][::-1], -PARAMS["base"]):
+        params = PARAMS | {"base": base}
+        assert_close(step(zero.shard_params(params), X, weight_copy=copy), exact(params))
+
+
+def test_a_copy_notices_a_single_bit():
+    zero, w = zpp.Zero(mesh_of()), PARAMS["head"].copy()
+    copy = zero.init_weight_copy(PARAMS["head"], trainable=False)
+    w.view(np.uint32)[200, 3] ^= 1
+    read = jax.jit(zero.wrap(lambda w, rows: w[rows], trainable=False))
+    np.testing.assert_array_equal(read(w, np.arange(256), weight_copy=copy), w)
 
 
 def dequantized(params):

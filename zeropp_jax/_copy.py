@@ -1,20 +1,27 @@
 """A compute copy of the weights that lasts from step to step, and how a function reads it."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import get_opaque_trace_state
+from jax.sharding import PartitionSpec
 
-from zeropp_jax import _fallbacks
 from zeropp_jax._explicit import run_automatically, run_compiled
+from zeropp_jax._grid import Grid
+from zeropp_jax._interpreter.traffic import HEALING
 from zeropp_jax._layout import Layout
 from zeropp_jax._plan import Plan
 from zeropp_jax._roles import Role
 from zeropp_jax._state import NamedLeaf, examine
 from zeropp_jax._sums import checksums
 from zeropp_jax._tree import PyTree
+
+Arrays = dict[str, jax.Array]  # By path.
 
 
 @jax.tree_util.register_dataclass
@@ -26,17 +33,30 @@ class WeightCopy:
       values: The copies, by path, in their own shapes.
       error: The relative L2 distance from the cast masters that the last refresh left, over the
         leaves whose differences are quantized.
-      stale: Whether that refresh met non-finite masters, or ones that no step can have led to.
-        Functions then return NaN. Make a new copy, or refresh again until it has caught up.
+      stale: Whether that refresh found a leaf too far from its master, and so sent it exactly.
     """
 
     values: dict[str, Any]
     error: Any
     stale: Any
-    _pace: Any  # For each leaf in `_refreshed`, the RMS of recent differences.
     _checksums: dict[str, Any]  # Of the masters that the values stand for.
     _refreshed: tuple[str, ...] = dataclasses.field(metadata={"static": True})
     _include_trained: bool = dataclasses.field(metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        traced = isinstance(self.error, jax.core.Tracer)
+        vars(self).update(_trace=get_opaque_trace_state() if traced else None, _read=None)
+
+    def _note_read(self, read: "WeightCopy") -> None:
+        """Lets a refresh go on from the copy that a function read, so that XLA heals it in place.
+
+        Both are right to start from. What an inner transformation made must not outlive that.
+        """
+        if vars(self)["_trace"] == get_opaque_trace_state():
+            vars(self)["_read"] = read
+
+    def _as_read(self) -> "WeightCopy":
+        return vars(self)["_read"] or self
 
 
 def copy_layout(plan: Plan, layout: Layout) -> Layout:
@@ -59,12 +79,12 @@ def init_weight_copy(
     dtypes = {path: plan._compute_dtype_of(x, role, path) for path, x, role in frozen + trained}
     settings = tuple(path for path, *_ in trained), include_trained
 
-    def copy(masters: dict[str, jax.Array]) -> WeightCopy:
+    def copy(masters: Arrays) -> WeightCopy:
         values = {path: x.astype(dtypes[path]) for path, x in masters.items()}
-        fresh = jnp.float32(0), jnp.bool(False), jnp.zeros(len(trained), jnp.float32)
+        fresh = jnp.float32(0), jnp.bool(False)
         return WeightCopy(values, *fresh, checksums(plan, masters), *settings)
 
-    shapes = WeightCopy(masters, 0, 0, 0, dict.fromkeys(masters, 0), *settings)
+    shapes = WeightCopy(masters, 0, 0, dict.fromkeys(masters, 0), *settings)
     return run_compiled(plan._grid, copy, specs_of(plan, shapes), masters)
 
 
@@ -81,20 +101,72 @@ def copyable(leaves: Sequence[NamedLeaf]) -> tuple[list[NamedLeaf], list[NamedLe
     return frozen, [x for x in real if x.role is Role.TRAINED]
 
 
-def read_copy(plan: Plan, copy: Any, leaves: Sequence[NamedLeaf]) -> dict[str, jax.Array]:
-    """The copies that a function with these weights computes with."""
+def read_copy(plan: Plan, copy: Any, leaves: Sequence[NamedLeaf]) -> Arrays:
+    """The copies that a function with these weights computes with.
+
+    A master that has changed since its copy was made or refreshed is fetched in its place.
+    """
     check_type("weight_copy", copy)
     frozen, trained = copyable(leaves)
     if not (frozen or copy._refreshed):
         raise ValueError("weight_copy holds frozen leaves, but there are none: pass trainable=.")
     partly_frozen = any(jnp.issubdtype(x.array.dtype, jnp.floating) for x in frozen)
     if not copy._refreshed or (partly_frozen and not copy._include_trained):
-        if trained:
-            note_use(plan, copy, "passed over")
         trained = []
     for leaf in frozen + trained:
         check_leaf(plan, "weight_copy", copy, leaf)
-    return {path: copy.values[path] for path, *_ in frozen + trained}
+    masters = {path: lax.stop_gradient(x) for path, x, _ in frozen + trained}
+    if not masters:
+        return {}
+    read = updated(plan, functools.partial(_checked, plan), copy._as_read(), masters)
+    copy._note_read(read)
+    return {path: read.values[path] for path in masters}
+
+
+def updated(
+    plan: Plan, f: Callable[..., WeightCopy], copy: WeightCopy, masters: Arrays
+) -> WeightCopy:
+    """`f(copy, masters)`, split as a copy is."""
+    return run_automatically(
+        plan._grid, f, lambda new: jax.tree.leaves(specs_of(plan, new)), copy, masters
+    )
+
+
+def _checked(plan: Plan, copy: WeightCopy, masters: Arrays) -> WeightCopy:
+    found = checksums(plan, masters)
+    changed = {path: x != copy._checksums[path] for path, x in found.items()}
+    return healed(
+        plan, dataclasses.replace(copy, _checksums=copy._checksums | found), masters, changed
+    )
+
+
+def healed(plan: Plan, copy: WeightCopy, masters: Arrays, wrong: Arrays) -> WeightCopy:
+    """`copy`, with the masters' values for the leaves that are `wrong`. Only those cross nodes."""
+    layouts = {path: plan._layout(path, x) for path, x in masters.items()}
+    specs = tuple((path, x.spec, copy_layout(plan, x).spec) for path, x in layouts.items())
+    values = _healed(
+        plan._grid, specs, {path: copy.values[path] for path in masters}, masters, wrong
+    )
+    return dataclasses.replace(copy, values=copy.values | values)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _healed(grid: Grid, specs: Any, values: Arrays, masters: Arrays, wrong: Arrays) -> Arrays:
+    def heal(path: str, shards: PartitionSpec, whole: PartitionSpec) -> jax.Array:
+        def fetch() -> jax.Array:
+            x = masters[path].astype(dtype := values[path].dtype)
+            # As integers, because XLA's CPU back end would gather 16-bit numbers in float32.
+            bits = x.view(jnp.uint16) if dtype.itemsize == 2 else x
+            return grid.pin(grid.pin(bits, shards), whole).view(dtype)
+
+        return grid.pin(lax.cond(wrong[path], fetch, lambda: values[path]), whole)
+
+    values = {path: grid.pin(values[path], whole) for path, _, whole in specs}
+    masters = {path: grid.pin(masters[path], shards) for path, shards, _ in specs}
+    # On a GPU the host waits for each `cond`, so the usual step has only the outer one.
+    with jax.named_scope(HEALING):
+        any_wrong = jnp.stack(list(wrong.values())).any()
+        return lax.cond(any_wrong, lambda: {x[0]: heal(*x) for x in specs}, lambda: values)
 
 
 def check_type(name: str, copy: Any) -> None:
@@ -115,41 +187,3 @@ def check_leaf(plan: Plan, name: str, copy: WeightCopy, leaf: NamedLeaf) -> None
             f"{dtype}{list(x.shape)}: make it with this plan, from these parameters and with the "
             "same trainable=."
         )
-
-
-def note_use(plan: Plan, copy: WeightCopy, use: str) -> None:
-    """Objects if a copy's trained leaves are both refreshed and passed over by a function."""
-    if copy._include_trained or not copy._refreshed:
-        return
-    uses = plan._copy_uses.setdefault(copy._refreshed, set())
-    if use not in uses or plan.strict:
-        uses.add(use)
-        if len(uses) > 1:
-            _fallbacks.announce(
-                plan,
-                "A weight copy is refreshed, but a function with frozen leaves reads only those "
-                "from it, so trained weights travel twice. Make it with "
-                "init_weight_copy(params, trainable=..., include_trained=True)",
-            )
-
-
-def spoil_if_stale(
-    plan: Plan, copy: WeightCopy, masters: dict[str, jax.Array], results: Sequence[jax.Array]
-) -> list[jax.Array]:
-    """`results`, or NaN and -1 if the copy is not that of these masters. A step cannot raise."""
-
-    def is_stale(masters: dict[str, jax.Array], known: dict[str, Any], marked: Any) -> jax.Array:
-        changed = [x != known[path] for path, x in checksums(plan, masters).items()]
-        return jnp.any(jnp.stack([marked, *changed]))
-
-    marked = False if masters.keys().isdisjoint(copy._refreshed) else copy.stale
-    stale = run_automatically(
-        plan._grid, is_stale, lambda _: [jax.P()], masters, copy._checksums, marked
-    )
-
-    def spoiled(x: jax.Array) -> jax.Array:
-        if jnp.issubdtype(x.dtype, jnp.inexact):  # A product, to reach the gradients too.
-            return x * jnp.where(stale, jnp.nan, 1).astype(x.dtype)
-        return x | -stale.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.integer) else x
-
-    return [spoiled(x) for x in results]

@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from pallas_kernels import _difference
@@ -18,7 +17,6 @@ from pallas_kernels._format import DTYPES
 from zeropp_jax import _copy
 from zeropp_jax._codec import Codec, difference_codec
 from zeropp_jax._copy import WeightCopy
-from zeropp_jax._explicit import run_automatically
 from zeropp_jax._hops import Level, Route, encode_shard, gather, gather_encoded, make_route
 from zeropp_jax._plan import Plan
 from zeropp_jax._roles import Role
@@ -27,10 +25,8 @@ from zeropp_jax._sums import checksums, sums
 from zeropp_jax._tree import PyTree
 from zeropp_jax._wire import Packed
 
-# Other weights are told from a step by two signs. The refresh leaves a leaf this far from them,
-_FAR = 0.05
-# and its difference is this many times the recent ones, which fade, down to a least RMS.
-_SUDDEN, _FADING, _LEAST_PACE = 4, 0.9, 1e-3
+# A leaf that its difference leaves further from its master than this share travels exactly.
+_TOLERANCE = 0.05
 
 
 def choose_codec(bits: Any, codec: Any) -> Codec:
@@ -50,7 +46,6 @@ def refresh(plan: Plan, copy: WeightCopy, params: PyTree, codec: Codec) -> Weigh
             "copy holds only frozen leaves, which need no refresh: to refresh trained ones, make "
             "it with include_trained=True."
         )
-    _copy.note_use(plan, copy, "refreshed")
     given = {path: x for path, x, _ in examine(plan, params, None)[1]}
     if missing := [path for path in copy._refreshed if path not in given]:
         raise ValueError(f"params lacks the leaf {missing[0]} of the copy: pass the whole tree.")
@@ -58,12 +53,8 @@ def refresh(plan: Plan, copy: WeightCopy, params: PyTree, codec: Codec) -> Weigh
     for path, x in masters.items():
         _copy.check_leaf(plan, "copy", copy, NamedLeaf(path, x, Role.TRAINED))
     routes = {p: difference_route(plan, p, x, codec) for p, x in masters.items()}
-
-    def specs(new: WeightCopy) -> list[Any]:
-        return jax.tree.leaves(_copy.specs_of(plan, new))
-
     refreshed = functools.partial(_refreshed, plan, routes)
-    return run_automatically(plan._grid, refreshed, specs, copy, lax.stop_gradient(masters))
+    return _copy.updated(plan, refreshed, copy._as_read(), lax.stop_gradient(masters))
 
 
 def difference_route(plan: Plan, path: str, master: Any, codec: Codec) -> Route:
@@ -93,25 +84,21 @@ def _refreshed(
         if master.size:
             values[path] = _moved(routes[path], (layout.spec, whole), master, old)
         if isinstance(routes[path].weights, Packed):
-            rounded[path] = master, old, values[path]
+            rounded[path] = master, values[path]
     known = copy._checksums | checksums(plan, masters)
     copy = dataclasses.replace(copy, values=values, _checksums=known)
-    return _judged(copy, sums(plan, rounded, _squares)) if rounded else copy
+    return _within_tolerance(plan, copy, rounded) if rounded else copy
 
 
-def _judged(copy: WeightCopy, squares: dict[str, jax.Array]) -> WeightCopy:
-    """`copy`, with its error, and marked if any leaf has not followed its master."""
-    size, before, step, left, broken = jnp.stack(list(squares.values()), axis=1)
-    places = np.array([copy._refreshed.index(path) for path in squares])
-    step = jnp.sqrt(step / np.array([copy.values[path].size for path in squares], np.float32))
-    pace = copy._pace[places]
-    sudden = (step > _SUDDEN * jnp.maximum(pace, _LEAST_PACE)) & (before > 0)
-    lost = (broken > 0) | (sudden & (left > _FAR**2 * size))
-    pace = jnp.where(lost, pace, jnp.maximum(step, _FADING * pace))
-    error = jnp.sqrt(left.sum() / jnp.maximum(size.sum(), jnp.finfo(jnp.float32).tiny))
-    return dataclasses.replace(
-        copy, error=error, stale=lost.any(), _pace=copy._pace.at[places].set(pace)
-    )
+def _within_tolerance(plan: Plan, copy: WeightCopy, pairs: dict[str, Any]) -> WeightCopy:
+    """`copy` and its error, once those of these masters and copies that are far apart are equal."""
+    size, left = jnp.stack(list(sums(plan, pairs, _squares).values()), axis=1)
+    far = ~jnp.isfinite(left) | (left > _TOLERANCE**2 * size)
+    masters = {path: master for path, (master, _) in pairs.items()}
+    copy = _copy.healed(plan, copy, masters, dict(zip(pairs, far, strict=True)))
+    total = jnp.maximum(jnp.nansum(size), jnp.finfo(jnp.float32).tiny)
+    error = jnp.sqrt(jnp.where(far, 0, left).sum() / total)
+    return dataclasses.replace(copy, error=error, stale=far.any())
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -148,10 +135,9 @@ def _moved_by_kernels(route: Route, form: Packed, master: jax.Array, old: jax.Ar
     return form.add_difference(old, wire, layout.rows)
 
 
-def _squares(master: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
-    target, old = _rounded(master, new.dtype).astype(jnp.float32), _difference.finite(old)
-    terms = target, old, target - old, target - new, ~jnp.isfinite(target)
-    return jnp.stack([jnp.sum(jnp.square(x.astype(jnp.float32))) for x in terms])
+def _squares(master: jax.Array, copy: jax.Array) -> jax.Array:
+    target = _rounded(master, copy.dtype).astype(jnp.float32)
+    return jnp.stack([jnp.sum(jnp.square(x.astype(jnp.float32))) for x in (target, target - copy)])
 
 
 def _rounded(x: jax.Array, dtype: jnp.dtype) -> jax.Array:

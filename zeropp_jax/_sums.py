@@ -35,9 +35,15 @@ def checksums(plan: Plan, masters: dict[str, jax.Array]) -> dict[str, jax.Array]
 def _hashed(x: jax.Array) -> jax.Array:
     if jnp.issubdtype(x.dtype, jnp.floating):
         # Not by way of float32: XLA would skip the rounding of a master that it has just computed.
-        x = lax.stop_gradient(x).astype(jnp.float32 if x.dtype.itemsize > 4 else x.dtype)
         x = lax.bitcast_convert_type(x, jnp.dtype(f"uint{jnp.finfo(x.dtype).bits}"))
     bits = x.astype(jnp.uint32)
+    if x.dtype.itemsize > 4:
+        bits = _mixed(bits) ^ (x >> 32).astype(jnp.uint32)
     for dim in range(x.ndim):
-        bits = (bits ^ (bits >> 15) ^ lax.broadcasted_iota(jnp.uint32, x.shape, dim)) * 0x2C1B3C6D
-    return bits
+        bits = _mixed(bits) ^ lax.broadcasted_iota(jnp.uint32, x.shape, dim)
+    # After a single product, the changes of two elements that swap places would often cancel.
+    return _mixed(_mixed(bits))
+
+
+def _mixed(bits: jax.Array) -> jax.Array:
+    return (bits ^ (bits >> 15)) * 0x2C1B3C6D

@@ -11,18 +11,21 @@ from zeropp_jax._grid import Grid
 from zeropp_jax._interpreter.primitives import bytes_of
 
 _COLLECTIVES = ("all_gather", "all_gather_invariant", "all_to_all", "reduce_scatter")
+HEALING = "copy_healing"  # The name of the scope in which masters replace a weight copy.
 
 
 def received_bytes(grid: Grid, f: Callable[..., Any], *args: Any) -> tuple[int, int]:
     """What one device receives from its own node and from others when `f(*args)` runs.
 
-    A `cond` counts as its busiest branch, and a `while` as one turn.
+    A `cond` counts as its busiest branch, and a `while` as one turn. No weight copy needs healing.
     """
 
     def count(jaxpr: Any) -> np.ndarray:
         received = np.zeros(2, np.int64)
         for eqn in open_jaxpr(jaxpr)[0].eqns:
             name = eqn.primitive.name
+            if HEALING in str(eqn.source_info.name_stack):
+                continue
             inner = [count(body) for body in core.jaxprs_in_params(eqn.params)]
             if name in _COLLECTIVES:
                 axes = eqn.params["axis_name"]
