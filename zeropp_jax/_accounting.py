@@ -76,11 +76,19 @@ def report(
         leaves=tuple(_describe(plan, leaf, microbatches.count > 1, codec) for leaf in leaves),
         parameter_bytes=sum(size for _, size in masters),
         trained_bytes=sum(size for role, size in masters if role is Role.TRAINED),
-        weight_copy_bytes=sum(copy_bytes(plan, x.layout, x.route, x.copy) for x in leaves),
+        weight_copy_bytes=_weight_copy_bytes(plan, leaves),
         gradient_buffer_bytes=sum(map(sink_bytes, routes)),
         cross_node_bytes=cross_node,
         in_node_bytes=in_node,
     )
+
+
+def _weight_copy_bytes(plan: Plan, leaves: Sequence[Leaf]) -> int:
+    """Only a refreshed copy is healed in place. Of another, the step computes with a second one."""
+    held = sum(copy_bytes(plan, x.layout, x.route, x.copy) for x in leaves)
+    if plan.stage == 3 or any(map(_is_refreshed, leaves)):
+        return held
+    return held + sum(copy_bytes(plan, x.layout, None, x.copy) for x in leaves)
 
 
 def _first(out: Any) -> jax.Array:

@@ -169,6 +169,34 @@ def _healed(grid: Grid, specs: Any, values: Arrays, masters: Arrays, wrong: Arra
         return lax.cond(any_wrong, lambda: {x[0]: heal(*x) for x in specs}, lambda: values)
 
 
+def twins(plan: Plan, leaves: Sequence[NamedLeaf], copies: Arrays) -> set[str]:
+    """The trained leaves and the copied frozen ones that share a shape, and so may be equal.
+
+    A model and its frozen reference must start equal, so qwZ has to round them in the same blocks.
+    """
+    trained = {path: x.shape for path, x, role in leaves if role is Role.TRAINED}
+    frozen = {path: x.shape for path, x, role in leaves if role is Role.FROZEN and path in copies}
+    shared = set(trained.values()) & set(frozen.values()) if plan._weight_codec else ()
+    return {path for path, shape in (trained | frozen).items() if shape in shared}
+
+
+def as_if_copied(plan: Plan, path: str, master: jax.Array) -> jax.Array:
+    """A trained master, rounded as its copy would be. Its gradient stays as it is."""
+    dtype = plan._compute_dtype_of(master, Role.TRAINED, path)
+    if jnp.promote_types(master.dtype, dtype) == dtype:
+        return master
+    x = lax.stop_gradient(master)
+    return master + jnp.where(jnp.isfinite(x), rounded(x, dtype).astype(x.dtype) - x, 0)
+
+
+def rounded(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """A cast that XLA cannot skip. If only the mantissa shrinks, it needs no array of its own."""
+    info = jnp.finfo(dtype)
+    if info.nexp == jnp.finfo(x.dtype).nexp:
+        return lax.reduce_precision(x, info.nexp, info.nmant)
+    return lax.optimization_barrier(x.astype(dtype))
+
+
 def check_type(name: str, copy: Any) -> None:
     if not isinstance(copy, WeightCopy):
         raise ValueError(

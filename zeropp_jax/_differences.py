@@ -136,13 +136,5 @@ def _moved_by_kernels(route: Route, form: Packed, master: jax.Array, old: jax.Ar
 
 
 def _squares(master: jax.Array, copy: jax.Array) -> jax.Array:
-    target = _rounded(master, copy.dtype).astype(jnp.float32)
+    target = _copy.rounded(master, copy.dtype).astype(jnp.float32)
     return jnp.stack([jnp.sum(jnp.square(x.astype(jnp.float32))) for x in (target, target - copy)])
-
-
-def _rounded(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """A cast that XLA cannot skip. If only the mantissa shrinks, it needs no array of its own."""
-    info = jnp.finfo(dtype)
-    if info.nexp == jnp.finfo(x.dtype).nexp:
-        return lax.reduce_precision(x, info.nexp, info.nmant)
-    return lax.optimization_barrier(x.astype(dtype))
