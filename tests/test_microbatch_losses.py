@@ -1,4 +1,4 @@
-"""With no further argument, micro-batches give one device's loss and gradients of the whole batch."""
+"""With no further argument, micro-batches give the whole batch's loss and gradients."""
 
 import jax
 import jax.numpy as jnp
@@ -157,6 +157,8 @@ EXACT = {
     "mean at each step": mean_at_each_step,
     "loop over rows": loop_over_rows,
     "guarded": guarded,
+    "without NaN": lambda p, b: jnp.nan_to_num(masked_mean(p, b)),
+    "NumPy's weights": lambda p, b: losses(p, b).ravel() @ np.full(b["y"].size, 1 / b["y"].size),
     "branches": lambda p, b: lax.cond(b["n"] > 0, masked_mean, several_terms, p, b),
     "fused mean": fused(lambda x, m: x.mean()),
     "fused sum": lambda p, b: fused(lambda x, m: jnp.sum(x * m))(p, b) / b["m"].sum(),
@@ -192,6 +194,15 @@ def test_a_loss_on_explicit_axes(name):
     want = one_device_step(EXACT[name], PARAMS, BATCH)
     with jax.set_mesh(zero.mesh):
         check(zero, EXACT[name], zero.shard_batch(BATCH), want=want)
+
+
+def test_a_mean_in_the_user_s_own_shard_map():
+    zero, axes = zpp.Zero(mesh_of("2x2")), ("node", "local")
+    mean = jax.shard_map(
+        lambda x: lax.pmean(x.mean(), axes), mesh=zero.mesh, in_specs=jax.P(axes), out_specs=jax.P()
+    )
+    want = one_device_step(EXACT["mean"], PARAMS, BATCH)
+    check(zero, lambda p, b: mean(losses(p, b)), BATCH, want=want)
 
 
 def test_arguments_beside_the_batch_are_split_if_they_have_rows():
@@ -249,11 +260,15 @@ def test_batch_statistics_are_a_micro_batch_s_and_the_mean_is_the_whole_batch_s(
 
 @pytest.mark.parametrize("source", ["seed", "nnx"])
 def test_a_random_mask_is_counted_as_it_is_drawn(source, capsys):
+    @jax.jit
+    def announce(p):
+        jax.debug.print("drawn {}", p["s"])
+        return p
+
     def loss(p, b, seed):
         key = seed.mask() if source == "nnx" else jax.random.key(seed)
         mask = jax.random.bernoulli(key, 0.4, b["y"].shape)
-        jax.debug.print("drawn")
-        return masked_mean(p, b | {"m": mask}), mask
+        return masked_mean(announce(p), b | {"m": mask}), mask
 
     step = nnx.jit(ONE_DEVICE.value_and_grad(loss, has_aux=True, microbatches=4))
     (value, masks), gradients = step(PARAMS, BATCH, nnx.Rngs(0) if source == "nnx" else 5)
@@ -265,6 +280,7 @@ def test_a_random_mask_is_counted_as_it_is_drawn(source, capsys):
 
 
 LABELS = BATCH["y"][:, 0]
+ON_DEVICE = jnp.asarray(LABELS)
 
 
 def picked(labels):
@@ -280,13 +296,16 @@ def picked(labels):
     [
         (lambda p, b: jnp.sqrt(losses(p, b).mean()), r"goes through sqrt at .*losses.py"),
         (lambda p, b: losses(p, b).max(), "goes through reduce_max"),
+        (lambda p, b: jnp.median(losses(p, b)), "goes through gather"),
+        (lambda p, b: losses(p, b).ravel() @ (jnp.arange(b["y"].size) < b["n"]), "by position"),
+        (lambda p, b: fused(lambda x, m: x / m.sum())(p, b).sum(), "inside a custom rule"),
         (lambda p, b: jnp.mean(losses(p, b), where=losses(p, b) > 3), "goes through div"),
         (lambda p, b: jnp.exp(losses(p, b)[0]).mean(), "goes through slice"),
         (lambda p, b: sum(x.sum() for x in losses(p, b)), "cannot give the whole batch's loss"),
         (fused(lambda x, m: jnp.sum(x * m) / m.sum()), "goes through custom_vjp_call"),
         (picked(lambda n: LABELS), r"closes over an array of int\d+\[16\]"),
         (picked(lambda n: LABELS[:n]), "closes over"),
-        (picked(lambda n, y=jnp.asarray(LABELS): y[:n]), "closes over"),
+        (picked(lambda n: ON_DEVICE[:n]), "closes over"),
         (lambda p, b: jnp.mean(losses(p, b) * BATCH["m"]), "closes over"),
         (lambda p, b: losses(p, b).reshape(ROWS * STEPS).mean(), "not on one of 4 microbatches"),
         (lambda p, b: losses(p, b).reshape(4 * STEPS).mean(), "not on the whole batch of 16"),

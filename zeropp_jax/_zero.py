@@ -123,7 +123,8 @@ class Zero(Plan):
           source: Says where the leaf with a given path comes from: a tensor's name; a pair of a
             name and a function to apply to that NumPy array, such as `np.transpose`; a list of
             those, to stack; or `None`, to keep the leaf of `like`. By default, the tensor that is
-            named as the path is, with slashes or with dots.
+            named as the path is, with slashes or with dots. A PRNG key or count that the file lacks
+            is then kept.
           ignore: Shell-style patterns for tensors that no leaf needs. Any other is an error.
         """
         return _loading.load(self, path, like, source, ignore)
@@ -247,11 +248,12 @@ class Zero(Plan):
           loss_fn: Single-device code, of `(params, batch, *rest)`.
           has_aux: Whether it returns `(loss, aux)`.
           trainable: As for `wrap`.
-          microbatches: Into how many parts each device's rows of `batch` are split, to run one
-            after another. Loss and gradients are their means, summed in float32, and `aux` is
-            stacked. Each gets its own PRNG keys, and the NNX state that the one before has left.
-          microbatch_weight: What a micro-batch counts for in those means. Its number of tokens
-            makes a masked mean exact.
+          microbatches: Into how many parts each device's rows are split, to run one after another.
+            Loss and gradients are the whole batch's, summed in float32, and `aux` is stacked. What
+            mixes rows, as BatchNorm does, sees one part. Each part gets its own random numbers,
+            and the NNX state that the one before has left.
+          microbatch_weight: What a micro-batch counts for. With it, the result is a weighted mean
+            of the parts' own losses, which suits a loss that is no sum over rows.
           microbatch_carry: `(aux, *rest)` to the next micro-batch's `rest`, for state that is
             passed by hand, such as Linen's `batch_stats`.
         """

@@ -14,7 +14,7 @@ from zeropp_jax._interpreter.forwarding import forwarded
 from zeropp_jax._microbatches.facts import Body, Fact, Kind, Step, Trait, Use, either, traits_of
 from zeropp_jax._microbatches.keys import with_own_keys
 from zeropp_jax._microbatches.matching import Matching, Scope
-from zeropp_jax._microbatches.rules import Site, decide, is_inexact
+from zeropp_jax._microbatches.rules import Site, decide, has_effects, is_inexact
 
 # These can be read, but not rewritten: a derivative of the user's own would not follow.
 _SEALED = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "shard_map": "jaxpr"}
@@ -63,6 +63,8 @@ class Analysis:
         if grown := [a for a, b in zip(np.shape(ours), np.shape(theirs), strict=True) if a != b]:
             if grown == [self.rows] and np.size(theirs) == self.count * np.size(ours):
                 return Fact(Kind.ROWS, ratio=None, whole=theirs)
+            if len(grown) == 1 and len(values := np.unique(theirs)) == 1:
+                return Fact(Kind.ROWS, ratio=None, whole=np.full_like(ours, values[0]))
             return Fact(Kind.MIXED_ROWS) if grown[1:] else Fact(Kind.ROWS, Trait.POSITIONS)
         if isinstance(ours, jax.Array):  # Made before the trace, and so not from the batch's size.
             return Fact()
@@ -157,13 +159,16 @@ class Analysis:
         on_rows = any(x.has_rows for x in site.facts)
         uses = [x.use_as(Kind.ROWS) if on_rows else Use.WHOLE for x in site.facts]
         used = [x.used(use, self.count) for x, use in zip(site.facts, uses, strict=True)]
-        again = not site.eqn.effects and any(x.ratio != 1 for x in used)
+        again = any(x.ratio != 1 for x in used)
+        if again and has_effects(site.eqn):
+            return decide(site)
         inputs = [dataclasses.replace(x, ratio=1) for x in site.facts]
         (body,) = self._bodies(site, _SEALED[site.name], inputs)
         results, scales = [], {}
         for i, (x, var) in enumerate(zip(body.outputs, site.eqn.outvars, strict=True)):
             if not _can_scale(x, var) and x.has_rows:
-                x = dataclasses.replace(x, ratio=1)
+                counts = Trait.COUNT in x.traits & ~traits_of(inputs)
+                x = Fact(x.kind, x.traits | (Trait.UNREADABLE if counts else Trait.NONE))
             elif not _can_scale(x, var):
                 x = Fact(Kind.UNKNOWN, x.traits, cause=site.eqn)
             elif x.ratio is not None and x.ratio != 1:
@@ -185,7 +190,8 @@ def _entered_if_needed(
     site: Site, bodies: Sequence[Body], results: Sequence[Fact], *, is_merged: bool = False
 ) -> Step:
     step = Step(site.facts, results, bodies=bodies, is_merged=is_merged)
-    if step.changes_local or not all(map(_can_scale, results, site.eqn.outvars)):
+    scalable = all(map(_can_scale, results, site.eqn.outvars))
+    if step.changes_local or not scalable or has_effects(site.eqn):  # Counting leaves those out.
         return dataclasses.replace(step, is_entered=True)
     scales = {i: x.ratio for i, x in enumerate(results) if x.ratio is not None and x.ratio != 1}
     return dataclasses.replace(step, scales=scales)

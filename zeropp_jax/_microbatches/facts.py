@@ -31,11 +31,13 @@ class Kind(enum.IntEnum):
 class Trait(enum.Flag):
     """What has gone into a value."""
 
+    NONE = 0
     WEIGHTS = enum.auto()
     ARGUMENTS = enum.auto()  # Anything that may differ from step to step.
     BATCH = enum.auto()
     OWN = enum.auto()  # Something that differs in each micro-batch: state, or a folded key.
     COUNT = enum.auto()  # A total over all micro-batches.
+    UNREADABLE = enum.auto()  # Rows that should have a whole version, and cannot.
     # These end where the value next meets the batch's rows.
     AVERAGE = enum.auto()  # A MIXED term.
     PICK = enum.auto()  # Particular rows.
@@ -67,7 +69,7 @@ class Fact:
     """
 
     kind: Kind = Kind.SHARED
-    traits: Trait = Trait(0)
+    traits: Trait = Trait.NONE
     ratio: float | None = 1
     is_zero: bool = False
     cause: core.JaxprEqn | None = dataclasses.field(default=None, compare=False)
@@ -90,7 +92,7 @@ class Fact:
         ratio = self.ratio if use in (Use.WHOLE, Use.TERM) else 1
         if ratio is not None and use in (Use.TERM, Use.MEAN):
             ratio /= count
-        traits = self.traits | (Trait.AVERAGE if use is Use.MEAN else Trait(0))
+        traits = self.traits | (Trait.AVERAGE if use is Use.MEAN else Trait.NONE)
         return dataclasses.replace(self, ratio=1 if self.is_zero else ratio, traits=traits)
 
 
@@ -142,7 +144,7 @@ class Body:
 
 
 def traits_of(facts: Iterable[Fact]) -> Trait:
-    return functools.reduce(operator.or_, (x.traits for x in facts), Trait(0))
+    return functools.reduce(operator.or_, (x.traits for x in facts), Trait.NONE)
 
 
 def cause_of(facts: Iterable[Fact]) -> core.JaxprEqn | None:

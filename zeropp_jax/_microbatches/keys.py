@@ -13,7 +13,7 @@ from jax.extend import core, source_info_util
 
 from zeropp_jax._compat import open_jaxpr
 from zeropp_jax._interpreter.primitives import shape_of, size_of
-from zeropp_jax._microbatches.facts import Fact, Step, Trait
+from zeropp_jax._microbatches.facts import Step, Trait
 from zeropp_jax._microbatches.rules import Site
 
 _DRAWS = {"random_bits", "random_gamma"}

@@ -97,7 +97,7 @@ class Rewrite:
         return theirs
 
     def _apply(self, eqn: core.JaxprEqn, step: Step, operands: list[Value]) -> list[Value]:
-        if self.is_quiet and eqn.effects and not (eqn.outvars or step.bodies):
+        if self.is_quiet and not (eqn.outvars or step.is_entered):
             return []
         for i in step.keys:
             own = functools.partial(fold, index=self.index, impl=eqn.params.get("impl"))

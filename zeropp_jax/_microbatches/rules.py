@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
 from zeropp_jax._interpreter.primitives import CUMULATIVE, PRODUCTS, shape_of, size_of
@@ -22,6 +23,7 @@ from zeropp_jax._microbatches.facts import (
 from zeropp_jax._microbatches.matching import RESHAPES
 
 _ADDITIONS = {"add", "add_any", "sub"}
+_COMPARISONS = {"ge", "gt", "le", "lt"}
 _PICKS = {"dynamic_slice", "gather", "slice", "split", "squeeze", "unstack"}
 _SUMS = {"dot_general", "reduce_sum", "scatter-add"}
 _EXTREMES = {"reduce_and", "reduce_max", "reduce_min", "reduce_or"}
@@ -109,8 +111,7 @@ def _on_rows(site: Site) -> Step:
     if name == "iota":
         return _positions(site)
     indices = _row_indices(site)
-    data = [(x, var) for i, (x, var) in enumerate(zip(facts, site.eqn.invars, strict=True))]
-    data = [pair for i, pair in enumerate(data) if i not in indices]
+    data = [(x, site.eqn.invars[i]) for i, x in enumerate(facts) if i not in indices]
     traits = traits_of(facts) & ~_UNTIL_ROWS
 
     if max(map(len, site.grown_results()), default=0) > 1 or _runs_along_rows(site):
@@ -123,6 +124,9 @@ def _on_rows(site: Site) -> Step:
         return _local(site, Kind.ROWS, traits)
     positions = [Trait.POSITIONS in x.traits for x in facts if x.has_rows]
     if positions and all(positions):
+        limits = (x.traits for x in facts if x.kind is Kind.SHARED and name in _COMPARISONS)
+        if any(Trait.ARGUMENTS in x and Trait.COUNT not in x for x in limits):
+            traits |= Trait.UNREADABLE
         return _local(site, Kind.ROWS, traits | Trait.POSITIONS)
 
     if any(x.kind is Kind.SHARED and Trait.COUNT in x.traits and size_of(v) > 1 for x, v in data):
@@ -181,11 +185,12 @@ def _over_rows(site: Site) -> Step:
     """The operands have rows, and the results have none."""
     facts, name, traits = site.facts, site.name, traits_of(site.facts) & ~Trait.POSITIONS
     is_number = all(size_of(x) == 1 for x in site.eqn.outvars)
-    mixes = max(map(len, site.grown_operands())) > 1
-    if mixes or any(x.kind is Kind.MIXED_ROWS for x in facts):
-        return _local(site, Kind.MIXED, traits)
-    if name == "pad" or (name in _PICKS and Trait.BATCH not in traits_of(facts[1:])):
+    mixes = max(map(len, site.grown_operands())) > 1 or Kind.MIXED_ROWS in (x.kind for x in facts)
+    picks = name == "pad" or (name in _PICKS and Trait.BATCH not in traits_of(facts[1:]))
+    if picks and (is_number or not mixes):
         return _local(site, Kind.UNKNOWN, traits | Trait.PICK)
+    if mixes:
+        return _local(site, Kind.MIXED, traits)
     if all(x.kind in (Kind.SHARED, Kind.ROWS) for x in facts):
         uses = [Use.WHOLE] * len(facts)
         if name == "scatter-add":
@@ -205,6 +210,8 @@ def _without_rows(site: Site) -> Step:
     if kinds <= {Kind.SHARED}:
         is_draw = site.name.startswith("random_")
         return _local(site, Kind.SHARED) if is_draw else _step(site, Kind.SHARED, _whole(site))
+    if kinds <= {Kind.SHARED, Kind.SUM} and _tests_finiteness(site.eqn):  # As in `nan_to_num`.
+        return _step(site, Kind.SHARED, _whole(site))
     terms = _terms(site)
     if terms is None:
         sums = (v for x, v in zip(facts, site.eqn.invars, strict=True) if x.kind is Kind.SUM)
@@ -224,6 +231,13 @@ def _without_rows(site: Site) -> Step:
     return _step(site, Kind.SUM, uses)
 
 
+def _tests_finiteness(eqn: core.JaxprEqn) -> bool:
+    if eqn.primitive.name not in ("eq", "ne"):
+        return eqn.primitive.name == "is_finite"
+    x, y = eqn.invars
+    return x is y or (isinstance(y, core.Literal) and bool(np.all(np.isinf(y.val))))
+
+
 def _whole(site: Site) -> list[Use]:
     return [Use.WHOLE] * len(site.facts)
 
@@ -240,7 +254,7 @@ def _terms(site: Site) -> Sequence[int] | None:
 def _local(site: Site, kind: Kind, traits: Trait | None = None) -> Step:
     """The results have no version but the local one."""
     traits = traits_of(site.facts) if traits is None else traits
-    if site.eqn.effects:  # It cannot run ahead, as counts do.
+    if has_effects(site.eqn):  # It cannot run ahead, as counts do.
         traits |= Trait.WEIGHTS | Trait.ARGUMENTS
     cause = (cause_of(site.facts) or site.eqn) if kind is Kind.UNKNOWN else None
     result = Fact(kind, traits & ~Trait.PER_CHANNEL, cause=cause)
@@ -252,7 +266,9 @@ def _step(site: Site, kind: Kind, uses: Sequence[Use], traits: Trait | None = No
     used = [x.used(use, site.count) for x, use in zip(site.facts, uses, strict=True)]
     is_zero = site.name in RESHAPES and all(x.is_zero for x in used)
     traits = traits_of(used) if traits is None else traits
-    if site.eqn.effects or all(x.ratio == 1 for x in used):
+    if has_effects(site.eqn):
+        return _local(site, kind if kind is Kind.ROWS else Kind.UNKNOWN, traits)
+    if all(x.ratio == 1 for x in used):
         step = _local(site, kind, traits)
         results = [dataclasses.replace(x, is_zero=is_zero) for x in step.results]
         return dataclasses.replace(step, results=results)
@@ -272,6 +288,11 @@ def _ratio(site: Site, operands: Sequence[Fact]) -> float | None:
     terms = range(len(operands))[_LINEAR.get(site.name, slice(0))]
     others = (ratio for i, ratio in enumerate(ratios) if i not in terms)
     return common_ratio(operands[i] for i in terms) if all(x == 1 for x in others) else None
+
+
+def has_effects(eqn: core.JaxprEqn) -> bool:
+    """Whether running it twice would show. A collective's effect only names its axes."""
+    return any(type(x).__name__ != "NamedAxisEffect" for x in eqn.effects)
 
 
 def is_inexact(var: Any) -> bool:

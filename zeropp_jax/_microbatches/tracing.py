@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import source_info_util
+from jax.extend import core, source_info_util
 
 from zeropp_jax._arguments import Arguments
 from zeropp_jax._interpreter import Trace
@@ -19,6 +19,7 @@ from zeropp_jax._microbatches.rewrite import Rewrite, Total, Value, totals_of
 from zeropp_jax._microbatches.rows import RowFinder
 from zeropp_jax._microbatches.split import Microbatches, Split, batch_dims
 from zeropp_jax._plan import Plan
+from zeropp_jax._tree import leaf_types
 
 Target = tuple[str, int]  # "weights" or "rest", and a position in that list.
 _AVERAGE_INSTEAD = (
@@ -66,7 +67,7 @@ class Microbatch:
         self.dims = [*dims, *[None] * len(given.rest)]
         self._is_plain = [*[True] * len(given.batch), *given.plain]
         self._adds_up = options.count > 1 and options.weight is None
-        whole = self._trace_both() if options.count > 1 else self._trace_part(None)
+        self.trace, whole = self._trace_both() if options.count > 1 else (self._trace_part(), None)
 
         arrays = zip([*given.batch, *given.rest], self.dims, self._is_plain, strict=True)
         self.is_key = [plain and dim is None and is_typed_key(x) for x, dim, plain in arrays]
@@ -104,27 +105,29 @@ class Microbatch:
         loss = jnp.sum(results[0]) if results else jnp.zeros(())
         return [*outputs, *carried, loss], [*replaced, *rest, None]
 
-    def _trace_part(self, whole: Trace | None) -> Trace | None:
-        self.trace = Trace.of(self._grid, self._function, self._weights, *self.arguments())
-        return whole
+    def _trace_part(self) -> Trace:
+        return Trace.of(self._grid, self._function, self._weights, *self.arguments())
 
-    def _trace_both(self) -> Trace | None:
-        """Traces a micro-batch, after the whole batch, whose trace it returns if there is one."""
+    def _trace_both(self) -> tuple[Trace, Trace | None]:
+        """The function on a micro-batch, and its loss on the whole batch, if it runs on that.
+
+        The micro-batch comes last, since `Arguments` describes the last call.
+        """
         given, rows = self._given, self.split.rows
         try:
             whole = Trace.of(self._grid, self._function, self._weights, given.batch, given.rest)
         except Exception as error:
-            self._trace_part(None)  # If that fails too, the number of rows is not the cause.
+            part = self._trace_part()  # If that fails too, the number of rows is not the cause.
             if self._adds_up:
                 raise ValueError(
-                    f"The loss runs on a micro-batch, but not on the whole batch of {rows} rows, so "
-                    "microbatches cannot give that batch's loss. Take the number of rows from the "
-                    f"batch. {_AVERAGE_INSTEAD}"
+                    f"The loss runs on a micro-batch, but not on the whole batch of {rows} rows, "
+                    "so microbatches cannot give that batch's loss. Take the number of rows from "
+                    f"the batch. {_AVERAGE_INSTEAD}"
                 ) from error
-            return None
+            return part, None
         self._find_rows(whole)
         try:
-            return self._trace_part(whole.only([len(whole.is_new) - 1]))
+            return self._trace_part(), whole.only([len(whole.is_new) - 1])
         except Exception as error:
             raise ValueError(
                 f"The loss runs on the whole batch, but not on one of {self._options.count} "
@@ -136,9 +139,9 @@ class Microbatch:
         first = len(self._weights)
         known = {first + i: dim for i, dim in enumerate(self.dims) if dim is not None}
         finder = RowFinder(whole.jaxpr, whole.closure, known)
-        for x in finder.closed_over():
+        if found := leaf_types(finder.closed_over()):
             raise ValueError(
-                f"The loss closes over an array of {x.dtype}{list(x.shape)} that has an entry for "
+                f"The loss closes over an array of {found[0]} that has an entry for "
                 "each row, and microbatches cannot split it. Pass it as an argument."
             )
         for i, is_plain in enumerate(self._is_plain):
@@ -147,7 +150,7 @@ class Microbatch:
 
     def _analyse(self, whole: Trace | None) -> Body:
         def own(target: Target) -> Trait:
-            return Trait.ARGUMENTS | (Trait.OWN if target in self.targets else Trait(0))
+            return Trait.ARGUMENTS | (Trait.OWN if target in self.targets else Trait.NONE)
 
         facts = [
             Fact(traits=Trait.WEIGHTS | own(("weights", i))) for i in range(len(self._weights))
@@ -157,12 +160,17 @@ class Microbatch:
             if dim is not None:
                 facts.append(Fact(Kind.ROWS, Trait.ARGUMENTS | Trait.BATCH))
             else:
-                facts.append(Fact(traits=own(("rest", i)) | (Trait.OWN if is_key else Trait(0))))
+                facts.append(Fact(traits=own(("rest", i)) | (Trait.OWN if is_key else Trait.NONE)))
         analysis = Analysis(self.split.count, self.split.rows // self.split.count, self._adds_up)
         scope = Scope.of(self.trace.jaxpr, self.trace.closure)
-        body = analysis.walk(scope, whole and Scope.of(whole.jaxpr, whole.closure), facts)
-        if self._adds_up and body.outputs[-1].kind > Kind.SUM:
-            raise _unreadable(body.outputs[-1])
+        body = analysis.walk(scope, Scope.of(whole.jaxpr, whole.closure) if whole else None, facts)
+        loss = body.outputs[-1]
+        if self._adds_up and Trait.UNREADABLE in loss.traits:
+            raise _unreadable(
+                "it masks a flattened batch by position, or counts inside a custom rule"
+            )
+        if self._adds_up and loss.kind > Kind.SUM:
+            raise _unreadable(_through(loss.cause))
         return body
 
     def _rewrite(self, body: Body) -> None:
@@ -196,7 +204,7 @@ class Microbatch:
         while needs:
             ready = sorted(i for i, others in needs.items() if others.isdisjoint(needs))
             if not ready:
-                raise _unreadable(Fact(Kind.UNKNOWN))
+                raise _unreadable("a count in it depends on itself, through a loop or state")
             self.counts.append(self._count(trace, ready))
             needs = {i: others for i, others in needs.items() if i not in ready}
 
@@ -208,21 +216,24 @@ class Microbatch:
             count = trace.only(list(results))
             used = count.used_arguments()
             if min(used, default=first) < len(self._weights):
-                raise _unreadable(Fact(Kind.UNKNOWN))
-            state = {i for i, x in enumerate(self.targets) if x and x[0] == "rest"}
-            state = {i for i in state if first + self.targets[i][1] in used}  # type: ignore[index]
+                raise _unreadable("a count in it cannot be taken without the parameters")
+            read = [("rest", i - first) for i in used]
+            state = {i for i, target in enumerate(self.targets) if target in read}
             if state <= results:
                 return Count(count, parts)
             results |= state
 
 
-def _unreadable(loss: Fact) -> ValueError:
-    cause = "a count in it depends on the parameters"
-    if loss.cause is not None:
-        place = source_info_util.summarize(loss.cause.source_info)
-        cause = f"it goes through {loss.cause.primitive.name}{f' at {place}' if place else ''}"
+def _through(eqn: core.JaxprEqn | None) -> str:
+    if eqn is None:
+        return "its operations change with the number of rows"
+    place = source_info_util.summarize(eqn.source_info)
+    return f"it goes through {eqn.primitive.name}{f' at {place}' if place else ''}"
+
+
+def _unreadable(cause: str) -> ValueError:
     return ValueError(
-        f"microbatches cannot give the whole batch's loss, since {cause}. The loss has to be sums "
-        "over the rows, each scaled by numbers that do not depend on the parameters' effect on "
-        f"those rows, and must not pick rows by fixed indices. {_AVERAGE_INSTEAD}"
+        f"microbatches cannot give the whole batch's loss, since {cause}. That takes sums over the "
+        "rows, each scaled by constants or by counts that the parameters do not affect. "
+        f"{_AVERAGE_INSTEAD}"
     )
