@@ -10,9 +10,10 @@ from flax import nnx
 
 import hlo
 import zeropp_jax as zpp
-from helpers import assert_close, mesh_of, normal, one_device_step, own_mesh, relative_error
+from helpers import assert_close, jitted, mesh_of, normal, one_device_step, own_mesh, relative_error
 from zoo import MODELS
 
+slow = pytest.mark.slow
 SHAPES = {"base": (2, 256, 256), "head": (256, 128), "a": (2, 256, 2), "b": (2, 2, 256)}
 PARAMS, X = normal(SHAPES, scale=0.06), normal((24, 256), seed=1, scale=1)
 MASK = {"base": False, "head": False, "a": True, "b": True}
@@ -103,6 +104,47 @@ def test_a_copy_notices_a_single_bit():
     np.testing.assert_array_equal(read(w, np.arange(256), weight_copy=copy), w)
 
 
+@pytest.mark.parametrize(
+    ("mesh", "options", "include_trained"),
+    [
+        ("2x2", {}, False),
+        ("2x2", dict(stage=2, secondary_partition=False, overlap=True), False),
+        pytest.param("2x2", {}, True, marks=slow),
+        pytest.param("3x2", dict(overlap=True), False, marks=slow),
+        pytest.param("3x2", dict(stage=1, secondary_partition=False), True, marks=slow),
+        pytest.param("4x1", dict(compute_dtype=jnp.float16), False, marks=slow),
+        pytest.param("2x2", dict(secondary_partition=False, compute_dtype=None), False, marks=slow),
+    ],
+    ids=str,
+)
+def test_a_model_and_its_frozen_reference_start_equal(mesh, options, include_trained):
+    def model(p, x):
+        x = (x + p["bias"]).astype(p["bias"].dtype)
+        x, _ = jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, p["layers"])
+        return (x @ p["head"]).astype(jnp.float32)
+
+    def both(p, x):
+        policy, reference = model(p["policy"], x), model(p["reference"], x)
+        return jnp.mean((policy - reference / 2) ** 2), (policy, reference)
+
+    zero = zpp.Zero.plus_plus(mesh_of(mesh), **dict(compute_dtype=jnp.bfloat16) | options)
+    weights = normal({"layers": (3, 132, 132), "head": (132, 300), "bias": (132,)}, scale=0.1)
+    params, x = {"policy": weights, "reference": weights}, X[:, :132]
+    mask = {"policy": True, "reference": False}
+    copy = zero.init_weight_copy(params, trainable=mask, include_trained=include_trained)
+    step = jitted(zero, both, has_aux=True, trainable=mask)
+    (_, (policy, reference)), grads = step(zero.shard_params(params), x, weight_copy=copy)
+    np.testing.assert_array_equal(policy, reference)
+    (_, want), want_grads = one_device_step(both, params, x, has_aux=True)
+    assert_close(reference, want[1], 0.03)
+    assert_close(grads["policy"], want_grads["policy"], 0.25)
+
+    if not include_trained:  # The reference's matrices stay in their nodes.
+        alone = zero.report(lambda p, x: model(p, x).sum(), weights, x)
+        report = zero.report(both, params, x, trainable=mask, weight_copy=copy)
+        assert report.cross_node_bytes == pytest.approx(alone.cross_node_bytes, rel=0.01)
+
+
 def dequantized(params):
     def whole(x):
         return x.dequantize() if isinstance(x, zpp.Int8Weight) else x
@@ -153,7 +195,7 @@ def test_int8_weights_restore_on_another_mesh(tmp_path):
         assert_close(checkpointer.restore(tmp_path / "run", other.abstract(params)), params, 0)
 
 
-@pytest.mark.slow
+@slow
 def test_a_scanned_nnx_lora_model_on_an_int8_base_with_a_copy():
     case, zero = MODELS["LoRA"](32), zpp.Zero(mesh_of(), min_shard_size=1024, strict=True)
     model = zero.quantize_frozen(zero.init(case.init), nnx.LoRAParam)

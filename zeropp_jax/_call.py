@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from jax import lax
 from zeropp_jax import _copy
 from zeropp_jax._arguments import Arguments
 from zeropp_jax._explicit import constrained, is_explicit
-from zeropp_jax._hops import Route
+from zeropp_jax._hops import Level, Route
 from zeropp_jax._interpreter import Casts, Ledger, Program, Timing, Trace, Usage, Weight
 from zeropp_jax._layout import Layout
 from zeropp_jax._microbatches import Microbatch, Microbatches
@@ -34,8 +35,9 @@ class Leaf:
       array: Its master.
       role: Whether it is trained.
       copy: What its value is made from, if there is a lasting copy.
-      layout: How the master is split. A frozen leaf's copy takes its place altogether.
+      layout: How the master is split, or the copy that takes its place.
       keeps_float32: Whether it is spared the compute dtype, since the function would cast it back.
+      twin: Whether it is one of `_copy.twins`.
       usage: How the function uses it. `None` if that was not traced.
       route: How it travels, if it does.
       timing: When it does.
@@ -47,9 +49,15 @@ class Leaf:
     copy: jax.Array | None
     layout: Layout
     keeps_float32: bool = False
+    twin: bool = False
     usage: Usage | None = None
     route: Route | None = None
     timing: Timing = Timing.ALONE
+
+    @property
+    def is_replaced(self) -> bool:
+        """Whether its copy takes the master's place altogether."""
+        return self.copy is not None and self.role is not Role.TRAINED and not self.twin
 
 
 def is_idle(plan: Plan) -> bool:
@@ -128,7 +136,9 @@ class Call:
             if leaf.role is Role.TRAINED:
                 x = next(remaining)
             else:
-                x = lax.stop_gradient(leaf.array if leaf.copy is None else leaf.copy)
+                x = lax.stop_gradient(leaf.copy if leaf.is_replaced else leaf.array)
+            if leaf.twin and leaf.copy is None:
+                x = _copy.as_if_copied(self.plan, leaf.path, x)
             if is_idle(self.plan):
                 return x if isinstance(x, jax.Array) else jnp.asarray(x)
             return constrained(self.plan._grid, x, leaf.layout.spec)
@@ -180,12 +190,12 @@ class Call:
         plan, weights, copies = self.plan, self.arguments.weights, {}
         if self._copy is not None:
             copies = _copy.read_copy(plan, self._copy, weights)
-        leaves = []
+        leaves, twins = [], _copy.twins(plan, weights, copies)
         for path, x, role in weights:
-            layout = plan._layout(path, x)
-            if path in copies and role is not Role.TRAINED:
-                layout = _copy.copy_layout(plan, layout)
-            leaves.append(Leaf(path, x, role, copies.get(path), layout))
+            leaf = Leaf(path, x, role, copies.get(path), plan._layout(path, x), twin=path in twins)
+            if leaf.is_replaced:
+                leaf = dataclasses.replace(leaf, layout=_copy.copy_layout(plan, leaf.layout))
+            leaves.append(leaf)
         return leaves
 
     def _types(self) -> list[jax.ShapeDtypeStruct]:
@@ -203,16 +213,25 @@ class Call:
     def _routed(self, leaf: Leaf, usage: Usage) -> Leaf:
         if not usage.fetched or is_idle(self.plan):
             return dataclasses.replace(leaf, usage=usage)
-        route = choose_route(
+        choose = functools.partial(
+            choose_route,
             self.plan,
             leaf.path,
             leaf.array,
             leaf.role,
             leaf.layout,
             usage,
-            copied=leaf.copy is not None and leaf.role is Role.TRAINED,
             accumulating=self.microbatch is not None,
         )
+        route = choose(copied=leaf.copy is not None and not leaf.is_replaced)
+        if (
+            leaf.twin
+            and leaf.copy is not None
+            and any(x.twin and x.copy is None for x in self.leaves)
+        ):
+            weights = choose(copied=False).weights  # Even a copy that is at hand has to be rounded.
+            if weights != route.weights:
+                route = dataclasses.replace(route, weights=weights, copy=Level.NODE)
         if leaf.keeps_float32:
             wide = jnp.dtype(jnp.float32)
             route = dataclasses.replace(route, dtype=wide, weights=Plain(wide))

@@ -142,7 +142,7 @@ class Zero(Plan):
         """A compute copy that stays in each node, for `f(..., weight_copy=copy)`.
 
         Frozen leaves in it never cross nodes again, and trained ones only in `refresh_weight_copy`.
-        If the masters change in any other way, `f` returns NaN until it gets a new copy.
+        If a master changes in any other way, `f` notices, and fetches it exactly.
 
         Args:
           params: The masters.
