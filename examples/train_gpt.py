@@ -145,8 +145,6 @@ def train(args: argparse.Namespace) -> None:
             params, opt_state, copy, loss = step(params, opt_state, copy, sharded)
             if args.loss_file:
                 losses[i] = loss
-            if copy and copy.stale:
-                copy = zero.init_weight_copy(params)
             if (i - done) % 10 == 1:  # Reading the loss waits for the devices.
                 progress.set_postfix(loss=f"{float(loss):.3f}", refresh=i == done + 1)
             if checkpoints:

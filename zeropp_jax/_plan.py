@@ -77,11 +77,6 @@ class Plan:
         """The fallbacks that this plan has warned of."""
         return set()
 
-    @functools.cached_property
-    def _copy_uses(self) -> dict[tuple[str, ...], set[str]]:
-        """What has been done with weight copies, by the paths that a refresh moves."""
-        return {}
-
     @property
     def _overlaps(self) -> bool:
         return self._grid.platform != "cpu" if self.overlap is None else self.overlap
