@@ -1,8 +1,6 @@
 """One call of a user's function under a plan."""
 
-import collections
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,51 +11,11 @@ from jax import lax
 from zeropp_jax import _copy
 from zeropp_jax._arguments import Arguments
 from zeropp_jax._explicit import constrained, is_explicit
-from zeropp_jax._hops import Level, Route
-from zeropp_jax._interpreter import Casts, Ledger, Program, Timing, Trace, Usage, Weight
-from zeropp_jax._layout import Layout
+from zeropp_jax._interpreter import Casts, Ledger, Program, Trace, Weight, row_dim
+from zeropp_jax._leaves import Leaf, is_rounded, kept_in_float32, leaves_of, routed, type_of
 from zeropp_jax._microbatches import Microbatch, Microbatches
-from zeropp_jax._placement import ruled
 from zeropp_jax._plan import Plan
 from zeropp_jax._roles import Role
-from zeropp_jax._routing import choose_route, choose_timing
-from zeropp_jax._wire import Plain
-
-_MOST_AHEAD = 16  # More large leaves than a layer has.
-
-
-@dataclasses.dataclass(frozen=True)
-class Leaf:
-    """One weight of a call.
-
-    Attributes:
-      path: Its keys.
-      array: Its master.
-      role: Whether it is trained.
-      copy: What its value is made from, if there is a lasting copy.
-      layout: How the master is split, or the copy that takes its place.
-      keeps_float32: Whether it is spared the compute dtype, since the function would cast it back.
-      twin: Whether it is one of `_copy.twins`.
-      usage: How the function uses it. `None` if that was not traced.
-      route: How it travels, if it does.
-      timing: When it does.
-    """
-
-    path: str
-    array: Any
-    role: Role
-    copy: jax.Array | None
-    layout: Layout
-    keeps_float32: bool = False
-    twin: bool = False
-    usage: Usage | None = None
-    route: Route | None = None
-    timing: Timing = Timing.ALONE
-
-    @property
-    def is_replaced(self) -> bool:
-        """Whether its copy takes the master's place altogether."""
-        return self.copy is not None and self.role is not Role.TRAINED and not self.twin
 
 
 def is_idle(plan: Plan) -> bool:
@@ -88,23 +46,32 @@ class Call:
         microbatches: Microbatches,
     ) -> None:
         self.plan, self.microbatches, kwargs = plan, microbatches, dict(kwargs)
-        self._copy = kwargs.pop("weight_copy", None)
+        copy = kwargs.pop("weight_copy", None)
         self.arguments = given = Arguments(plan, f, trainable, params, args, kwargs)
-        self.leaves = self._leaves()
-        self.microbatch = self.program = None
+        self.leaves = leaves_of(plan, given.weights, copy)
+        self.microbatch: Microbatch | None = None
         if microbatches.count > 1 or microbatches.carry:
             self.microbatch = Microbatch(plan, given, self._types(), microbatches)
-        rounds_frozen = any(x.role is Role.FROZEN and self._is_rounded(x) for x in self.leaves)
-        runs_as_it_is = is_idle(plan) and not (given.has_objects or is_explicit(plan._grid))
-        if self.microbatch or rounds_frozen or not runs_as_it_is:
-            part = self.microbatch
-            trace = part.trace if part else Trace.of(plan._grid, given, *self._arguments())
-            self.program = self.program_of(self._widened(trace) if rounds_frozen else trace)
-            refreshed = self._copy is not None and self._copy._refreshed
-            lossless = is_idle(plan) or not (plan._weight_codec or refreshed)
-            _, exact = given.separate([lossless or x for x in self.program.from_masters])
-            given.changes.refuse_rounded(given.separate(self.program.is_new)[1], exact)
-            self.leaves = _uncrowded(list(map(self._routed, self.leaves, self.program.usages)))
+        self.program = program = self._trace()
+        if program is None:
+            return
+        refreshed = copy is not None and copy._refreshed
+        lossless = is_idle(plan) or not (plan._weight_codec or refreshed)
+        _, exact = given.separate([lossless or x for x in program.from_masters])
+        given.changes.refuse_rounded(given.separate(program.is_new)[1], exact)
+        if is_idle(plan):
+            pairs = zip(self.leaves, program.usages, strict=True)
+            self.leaves = [dataclasses.replace(x, usage=usage) for x, usage in pairs]
+        else:
+            accumulating = self.microbatch is not None
+            self.leaves = routed(plan, self.leaves, program.usages, accumulating=accumulating)
+
+    @property
+    def uneven_rows(self) -> int | None:
+        """The number of the batch's rows, if the devices cannot share them equally."""
+        dims = ((x, row_dim(x, self.plan.batch_dim)) for x in self.arguments.batch)
+        sizes = [(x.size, x.shape[dim]) for x, dim in dims if dim is not None]
+        return max(sizes)[1] if sizes and all(n % self.plan._grid.size for _, n in sizes) else None
 
     @property
     def trained(self) -> list[Any]:
@@ -162,94 +129,17 @@ class Call:
         batch, rest = self.microbatch.arguments()
         return self._types(), batch, rest + self.microbatch.extras()
 
-    def _is_rounded(self, leaf: Leaf) -> bool:
-        """Whether the plan's compute dtype rounds a float32 leaf that no rule speaks of."""
-        plan, path = self.plan, leaf.path
-        if ruled(plan.rules, path, "dtype") is not None or ruled(plan.rules, path, "quantize"):
-            return False
-        dtypes = jax.typeof(leaf.array).dtype, plan._compute_dtype_of(leaf.array, leaf.role, path)
-        return dtypes[0] == jnp.float32 != dtypes[1]
-
-    def _widened(self, trace: Trace) -> Trace:
-        """Keeps in float32 the frozen leaves that the function casts straight to it.
-
-        A large matrix is left out, since it would then send four times the bytes. Trained leaves of
-        the same shape and use come along, so that a model and its frozen reference start equal.
-        """
-        plan, leaves = self.plan, self.leaves
-        casts = Casts(trace, {i for i, x in enumerate(leaves) if self._is_rounded(x)})
-        small = {i for i in casts.widened if leaves[i].array.size < plan.min_shard_size}
-        found = {i: leaves[i] for i in small | casts.elementwise}
-        shapes = {x.array.shape for x in found.values() if x.role is Role.FROZEN}
-        chosen = {i: x for i, x in found.items() if x.array.shape in shapes}
-        for i, x in chosen.items():
-            leaves[i] = Leaf(x.path, x.array, x.role, None, plan._layout(x.path, x.array), True)
-        return Casts(trace, chosen).retraced(plan._grid, *self._arguments()) if chosen else trace
-
-    def _leaves(self) -> list[Leaf]:
-        plan, weights, copies = self.plan, self.arguments.weights, {}
-        if self._copy is not None:
-            copies = _copy.read_copy(plan, self._copy, weights)
-        leaves, twins = [], _copy.twins(plan, weights, copies)
-        for path, x, role in weights:
-            leaf = Leaf(path, x, role, copies.get(path), plan._layout(path, x), twin=path in twins)
-            if leaf.is_replaced:
-                leaf = dataclasses.replace(leaf, layout=_copy.copy_layout(plan, leaf.layout))
-            leaves.append(leaf)
-        return leaves
-
     def _types(self) -> list[jax.ShapeDtypeStruct]:
-        """The weights as the function sees them: whole, but for the user's own splits."""
-        plan, grid = self.plan, self.plan._grid
-        return [
-            jax.ShapeDtypeStruct(
-                x.array.shape,
-                jnp.float32 if x.keeps_float32 else plan._compute_dtype_of(x.array, x.role, x.path),
-                sharding=grid.sharding(x.layout.whole_spec) if is_explicit(grid) else None,
-            )
-            for x in self.leaves
-        ]
+        return [type_of(self.plan, leaf) for leaf in self.leaves]
 
-    def _routed(self, leaf: Leaf, usage: Usage) -> Leaf:
-        if not usage.fetched or is_idle(self.plan):
-            return dataclasses.replace(leaf, usage=usage)
-        choose = functools.partial(
-            choose_route,
-            self.plan,
-            leaf.path,
-            leaf.array,
-            leaf.role,
-            leaf.layout,
-            usage,
-            accumulating=self.microbatch is not None,
-        )
-        route = choose(copied=leaf.copy is not None and not leaf.is_replaced)
-        if (
-            leaf.twin
-            and leaf.copy is not None
-            and any(x.twin and x.copy is None for x in self.leaves)
-        ):
-            weights = choose(copied=False).weights  # Even a copy that is at hand has to be rounded.
-            if weights != route.weights:
-                route = dataclasses.replace(route, weights=weights, copy=Level.NODE)
-        if leaf.keeps_float32:
-            wide = jnp.dtype(jnp.float32)
-            route = dataclasses.replace(route, dtype=wide, weights=Plain(wide))
-        timing = choose_timing(self.plan, leaf.array, usage, route)
-        return dataclasses.replace(leaf, usage=usage, route=route, timing=timing)
-
-
-def _uncrowded(leaves: list[Leaf]) -> list[Leaf]:
-    """A `remat` or `cond` round many layers is one stop, and would hold all that is sent ahead."""
-    stops = {
-        i: x.usage.stop
-        for i, x in enumerate(leaves)
-        if x.timing is Timing.AHEAD and x.usage and not x.usage.stack
-    }
-    sizes = collections.Counter(stops.values())
-    return [
-        dataclasses.replace(x, timing=Timing.ALONE)
-        if i in stops and sizes[stops[i]] > _MOST_AHEAD
-        else x
-        for i, x in enumerate(leaves)
-    ]
+    def _trace(self) -> Program | None:
+        plan, given, part = self.plan, self.arguments, self.microbatch
+        rounds_frozen = any(x.role is Role.FROZEN and is_rounded(plan, x) for x in self.leaves)
+        is_plain = not (part or rounds_frozen or given.has_objects or is_explicit(plan._grid))
+        if is_idle(plan) and is_plain:
+            return None
+        trace = part.trace if part else Trace.of(plan._grid, given, *self._arguments())
+        if rounds_frozen and (kept := kept_in_float32(plan, self.leaves, trace)):
+            self.leaves = [kept.get(i, leaf) for i, leaf in enumerate(self.leaves)]
+            trace = Casts(trace, kept).retraced(plan._grid, *self._arguments())
+        return self.program_of(trace)
