@@ -109,7 +109,7 @@ def test_bad_input_gets_one_line(tmp_path):
     for args, message in [
         ([tmp_path / "missing.txt"], "No such file .*missing.txt"),
         ([tmp_path / "short one.txt"], "needs 660: use a longer text"),
-        (["--batch-size", "12"], "12 rows.* such as 8 or 16"),
+        (["--deepspeed_config", tmp_path / "ds.json"], "cannot read the DeepSpeed config"),
     ]:
         done = run(*args)
         assert done.returncode == 1

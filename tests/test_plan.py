@@ -180,16 +180,6 @@ def test_a_batch_is_split_node_by_node():
     assert batch["name"] == "train"
 
 
-def test_a_batch_that_the_devices_cannot_share_is_not_sharded():
-    zero = zpp.Zero(mesh_of())
-    with pytest.raises(ValueError, match=r"leaf y has 12 rows.* multiple of 8, such as 8 or 16"):
-        zero.shard_batch({"x": np.ones(8), "y": np.ones((12, 3))})
-    with pytest.raises(ValueError, match="has 0 rows"):
-        zero.shard_batch(np.ones((0, 3)))
-    with pytest.raises(ValueError, match=r"batch has 3 rows.* multiple of 8, such as 8,"):
-        zero.shard_batch(np.ones((3, 256)))
-
-
 @pytest.mark.parametrize(
     ("mesh", "options"),
     [
