@@ -8,7 +8,7 @@ from flax import nnx
 from jax import lax
 
 import zeropp_jax as zpp
-from helpers import assert_close, jitted, mesh_of, normal, one_device_step, own_mesh
+from helpers import assert_close, jitted, mesh_of, normal, one_device_step, own_mesh, sharded_step
 
 slow = pytest.mark.slow
 X = normal((8, 16), seed=1, scale=1)
@@ -26,6 +26,26 @@ def test_wrap_takes_any_number_of_rows(rows):
     zero, tokens = zpp.Zero(mesh_of(), min_shard_size=0, strict=True), np.arange(5 * rows) % 48
     got = jax.jit(zero.wrap(f))(zero.shard_params(params), zero.shard_batch(tokens.reshape(-1, 5)))
     assert_close(got, f(params, tokens.reshape(-1, 5)))
+
+
+def test_a_gradient_of_rows_that_the_devices_cannot_share_is_exact_and_names_them():
+    zero, w, x = zpp.Zero(mesh_of(), min_shard_size=0), normal((16, 16)), X[:3]
+    loss = lambda w, x: jnp.tanh(x @ w).mean()  # noqa: E731
+    with pytest.warns(zpp.FallbackWarning, match="3 rows, which 8 devices cannot share"):
+        got = jax.jit(jax.value_and_grad(zero.wrap(loss)))(w, x)
+    assert_close(got, one_device_step(loss, w, x))
+
+
+@pytest.mark.parametrize("start", [9, -20])
+def test_a_slice_that_starts_out_of_range_is_moved_back(start):
+    def loss(w, x, table, i):
+        take = lambda table: lax.dynamic_slice_in_dim(table, i, len(x))  # noqa: E731
+        y = x @ w * jax.jit(take)(table) + x * take(w[:12])
+        return jnp.sum(lax.dynamic_update_slice_in_dim(table, y, i, 0) * table)
+
+    zero, w, table = zpp.Zero(mesh_of("2x2")), normal((16, 16)), normal((12, 16), seed=2)
+    got = sharded_step(zero, loss, w, X, table, start)
+    assert_close(got, one_device_step(loss, w, X, table, start))
 
 
 def stack_of_layers():

@@ -20,16 +20,22 @@ class FallbackError(ValueError):
     """What `FallbackWarning` becomes under `strict=True`."""
 
 
-def announce_uses(plan: Plan, uses: Iterable[str]) -> None:
+def announce_uses(plan: Plan, uses: Iterable[str], uneven_rows: int | None) -> None:
     new = [line for line in dict.fromkeys(uses) if plan.strict or line not in plan._warned]
-    if new:
-        plan._warned.update(new)
-        announce(
-            plan,
-            "These uses of parameters fall back to XLA's partitioner, which is exact but sends "
-            "their gradients uncompressed:\n  " + "\n  ".join(new) + "\nUse them in a matmul, "
-            "an embedding look-up, a convolution or elementwise arithmetic instead",
+    if not new:
+        return
+    plan._warned.update(new)
+    remedy = "Use them in a matmul, an embedding look-up, a convolution or elementwise arithmetic"
+    if uneven_rows:
+        remedy = (
+            f"The batch has {uneven_rows} rows, which {plan._grid.size} devices cannot share "
+            "equally. Pad and mask it"
         )
+    announce(
+        plan,
+        "These uses of parameters fall back to XLA's partitioner, which is exact but sends their "
+        "gradients uncompressed:\n  " + "\n  ".join(new) + f"\n{remedy} instead",
+    )
 
 
 def announce(plan: Plan, message: str) -> None:

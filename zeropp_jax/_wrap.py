@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from zeropp_jax import _gradients
 from zeropp_jax._accumulation import differentiate
 from zeropp_jax._call import Call, Leaf, is_idle
@@ -21,8 +23,12 @@ def wrap(plan: Plan, f: Callable[..., Any], trainable: Any) -> Callable[..., Any
     @functools.wraps(f)
     def wrapped(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
         call = Call(plan, f, trainable, params, args, kwargs, Microbatches())
-        _announce_fallbacks(plan, call.leaves)
-        out, state = call.run(call.trained)
+        announce, trained = functools.partial(_announce_fallbacks, call), call.trained
+        if call.uneven_rows:  # To evaluate a prompt or a last batch, that costs no traffic.
+            trained = _on_backward(announce, trained)
+        else:
+            announce()
+        out, state = call.run(trained)
         call.arguments.update(state)
         plan._frozen.add(_names(call, Role.FROZEN))
         _gradients.forget_scaling()  # The next gradients may be the user's own, scaled or not.
@@ -46,7 +52,7 @@ def value_and_grad(
     def sharded(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
         scale = check_scale(kwargs.pop("loss_scale", None))
         call = Call(plan, f, trainable, params, args, kwargs, microbatches)
-        _announce_fallbacks(plan, call.leaves)
+        _announce_fallbacks(call)
         if not call.trained:
             raise ValueError(
                 f"With trainable={trainable!r}, params has no floating-point array to train: "
@@ -77,10 +83,23 @@ def _costly_fallbacks(plan: Plan, leaf: Leaf) -> tuple[Fallback, ...]:
     return tuple(x for x in usage.fallbacks if not (frozen and x.gathered))
 
 
-def _announce_fallbacks(plan: Plan, leaves: list[Leaf]) -> None:
+def _announce_fallbacks(call: Call) -> None:
+    plan = call.plan
     uses = (
         f"{leaf.path or 'the parameter'} in {fallback}"
-        for leaf in leaves
+        for leaf in call.leaves
         for fallback in _costly_fallbacks(plan, leaf)
     )
-    announce_uses(plan, uses)
+    announce_uses(plan, uses, call.uneven_rows)
+
+
+def _on_backward(action: Callable[[], None], arrays: list[Any]) -> list[Any]:
+    """`arrays`. If their gradient is traced, that calls `action`."""
+
+    def backward(_: None, gradients: list[Any]) -> tuple[list[Any]]:
+        action()
+        return (gradients,)
+
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, None), backward)
+    return identity(arrays)
