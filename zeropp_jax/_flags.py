@@ -45,12 +45,13 @@ def count(layout: Layout, spans: Spans) -> int:
 def nonzero(gradient: jax.Array, layout: Layout, spans: Spans) -> jax.Array:
     """The flags of each shard of a whole gradient: `(*parts, *stack, count)`. NaN sets them."""
     rows = layout.rows_in_leaf
-    found = gradient.reshape(rows.shape) != 0
+    # XLA's CPU back end has a faster maximum of bytes than of truths.
+    found = (gradient.reshape(rows.shape) != 0).astype(jnp.uint8)
     kinds = [
-        _of_kind(rows, span).take(found if span is None else found.any(rows.columns[span]))
+        _of_kind(rows, span).take(found if span is None else found.max(rows.columns[span]))
         for span in spans
     ]
-    return jnp.concatenate(kinds, axis=-1)
+    return jnp.concatenate(kinds, axis=-1).astype(bool)
 
 
 def flagged(flags: jax.Array, layout: Layout, spans: Spans) -> jax.Array:
