@@ -98,7 +98,7 @@ USES = {
     "masked bias": (TABLE, lambda w, x, ids: jnp.where(MASK, x[..., None] + w, 0)),
     "narrow tables": ((20, HEIGHT, 4), lambda w, x, ids: w[ids % 19, ids]),
 }
-COMMON = ["one-hot", "experts", "pruned", "scanned"]
+COMMON = ["one-hot", "experts", "pruned", "scanned", "masked bias"]
 
 
 def model(names):
@@ -306,3 +306,10 @@ def test_a_mask_adds_no_traffic_and_flags_no_collective(overlap):
     found = traffic(zero, lambda w, x: jnp.sin(x @ jnp.tril(w)).sum(), w, x)
     assert hlo.bits_per_parameter(found, w.size, 2) == pytest.approx(12.375 + FLAG_BITS, abs=0.01)
     assert sum("gradients" in c.name for c in found) == 2
+
+
+def test_flags_take_at_most_a_bit_however_many_devices_hold_a_shard():
+    zero = zpp.Zero.plus_plus(mesh_of("8x1"), replica_axis="node")
+    w, x = jax.ShapeDtypeStruct((8192, 4), jnp.float32), normal((8, 8192))
+    report = zero.report(lambda w, x: jnp.sin(x @ w).sum(), w, x)
+    assert report.cross_node_bits_per_parameter == pytest.approx(12.375 + 1, abs=0.01)

@@ -17,9 +17,8 @@ import jax.numpy as jnp
 from pallas_kernels._rows import Rows
 from zeropp_jax._layout import Layout
 
-# For each kind of flag, the dimension of a layer that it spans. With `None` it is one element's.
-Spans = tuple[int | None, ...]
-ELEMENTS: Spans = (None,)
+Spans = tuple[int, ...]  # For each kind of flag, the dimension of a layer that it spans.
+ELEMENTS: Spans = ()  # Each element has a flag of its own, which needs nothing in this file.
 
 _SHORTEST_ROW, _SHORTEST_OTHER = 4, 8  # A flag costs one bit for all that it spans.
 
@@ -41,16 +40,12 @@ def count(layout: Layout, spans: Spans) -> int:
     return sum(_of_kind(layout.shard().rows_in_leaf, span).size for span in spans)
 
 
-@jax.named_scope("flags")
 def nonzero(gradient: jax.Array, layout: Layout, spans: Spans) -> jax.Array:
     """The flags of each shard of a whole gradient: `(*parts, *stack, count)`. NaN sets them."""
     rows = layout.rows_in_leaf
     # XLA's CPU back end has a faster maximum of bytes than of truths.
     found = (gradient.reshape(rows.shape) != 0).astype(jnp.uint8)
-    kinds = [
-        _of_kind(rows, span).take(found if span is None else found.max(rows.columns[span]))
-        for span in spans
-    ]
+    kinds = [_of_kind(rows, span).take(found.max(rows.columns[span])) for span in spans]
     return jnp.concatenate(kinds, axis=-1).astype(bool)
 
 
@@ -63,8 +58,7 @@ def flagged(flags: jax.Array, layout: Layout, spans: Spans) -> jax.Array:
     return functools.reduce(jnp.logical_and, found).reshape(layout.shard_shape)
 
 
-def _of_kind(rows: Rows, span: int | None) -> Rows:
+def _of_kind(rows: Rows, span: int) -> Rows:
     """The rows of an array that has one entry where these have the dimension `span`."""
-    spanned = None if span is None else rows.columns[span]
-    shape = tuple(1 if dim == spanned else n for dim, n in enumerate(rows.shape))
+    shape = tuple(1 if dim == rows.columns[span] else n for dim, n in enumerate(rows.shape))
     return dataclasses.replace(rows, shape=shape, length=math.prod(shape[d] for d in rows.columns))

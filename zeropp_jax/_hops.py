@@ -65,7 +65,7 @@ class Route:
       sink: The level at which the gradients of its uses are summed. `None` if it is frozen.
       early: Whether a stack is brought to those levels whole, instead of layer by layer.
       copy: The level of a lasting copy that its value is made from, instead of from the master.
-      spans: What the flags of its gradient span. There are none unless a hop quantizes that.
+      spans: What the flags of its gradient span. `None` unless a hop quantizes that.
       masked: Whether its partial gradients come with their *reach*: an array of the same shape
         that is zero where masks and slices keep the loss from the leaf. All devices work out the
         same, so it never travels.
@@ -81,11 +81,26 @@ class Route:
     sink: Level | None = Level.SHARD
     early: bool = False
     copy: Level | None = None
-    spans: _flags.Spans = ()
+    spans: _flags.Spans | None = None
     masked: bool = False
 
     def with_layout(self, layout: Layout) -> Self:
         return dataclasses.replace(self, layout=layout)
+
+    def with_flags(self, spans: _flags.Spans, *, masked: bool = False) -> Self:
+        """The same with flags, if the gradient is quantized. They take at most a bit an element."""
+        if isinstance(self.in_node, Plain) and isinstance(self.cross_node, Plain):
+            return self
+        flags = _flags.count(self.layout, spans)
+        if spans == _flags.ELEMENTS or flags >= self.piece_size:
+            spans, flags, masked = _flags.ELEMENTS, self.piece_size, False
+        return dataclasses.replace(
+            self,
+            in_node=dataclasses.replace(self.in_node, flags=flags),
+            cross_node=dataclasses.replace(self.cross_node, flags=flags),
+            spans=spans,
+            masked=masked,
+        )
 
     @property
     def grid(self) -> Grid:
@@ -153,13 +168,8 @@ def make_route(
     *,
     reduce_dtype: DTypeLike | None = None,
     force_codecs: bool = False,
-    spans: _flags.Spans = (),
-    masked: bool = False,
 ) -> Route:
-    """A route from shard to shard. A hop with no peers rounds nothing, unless that is forced.
-
-    `spans` and `masked` apply only if the gradient is quantized.
-    """
+    """A route from shard to shard. A hop with no peers rounds nothing, unless that is forced."""
     grid, (in_node, cross_node) = layout.grid, gradient_codecs
     sum_dtype = jnp.dtype(jnp.float32)
     if jnp.dtype(master_dtype) == jnp.float64:
@@ -174,19 +184,13 @@ def make_route(
     inside = gradient_format(in_node, grid.local_size)
     if grid.is_torus:  # The collective sums in the dtype that travels.
         inside = Plain(jnp.dtype(reduce_dtype or sum_dtype), scattered=True)
-    across = gradient_format(cross_node, grid.nodes)
-    if isinstance(inside, Plain) and isinstance(across, Plain):
-        spans, masked = (), False
-    flags = _flags.count(layout, spans)
     return Route(
         layout,
         dtype,
         sum_dtype,
         weights=wire_format(codec, layout.parts != (1, 1), dtype),
-        in_node=dataclasses.replace(inside, flags=flags),
-        cross_node=dataclasses.replace(across, flags=flags),
-        spans=spans,
-        masked=masked,
+        in_node=inside,
+        cross_node=gradient_format(cross_node, grid.nodes),
     )
 
 
@@ -246,13 +250,15 @@ def leave_node(terms: jax.Array, route: Route, start: Level) -> jax.Array:
         with jax.named_scope("gradients_encode"):
             wire = between(*formats)[1].encode(gradient, route.node_rows)
             flags = gradient[..., route.piece_size :] != 0
-            return mark(wire, flags, route.cross_node) if route.spans else wire
+            return wire if route.spans is None else mark(wire, flags, route.cross_node)
     if _is_idle(route.in_node, route.grid.local_size):
         return _encode_pieces(gradient, route, route.cross_node)[0]
     arrived = _exchange_inside(gradient, route)
     with jax.named_scope("gradients_sum"):
         wire = sum_and_recode(arrived, route.piece_size, *formats, route.sum_dtype)
-        return mark(wire, marked(arrived, route.in_node), route.cross_node) if route.spans else wire
+        if route.spans is None:
+            return wire
+        return mark(wire, marked(arrived, route.in_node), route.cross_node)
 
 
 def own_reach(terms: jax.Array, route: Route, level: Level) -> jax.Array | None:
@@ -278,7 +284,7 @@ def _own(entries: jax.Array, axes: Axes) -> jax.Array:
 def _sum_in_node(wire: jax.Array, route: Route) -> jax.Array:
     form, rows = between(route.in_node, route.cross_node)[0], route.node_rows
     total = form.decode_sum(wire, rows, route.sum_dtype)
-    if not route.spans:
+    if route.spans is None:
         return total
     return with_end(total, pad_to(marked(wire, form), rows.room).astype(total.dtype))
 
@@ -337,10 +343,17 @@ def _encode_pieces(gradient: jax.Array, route: Route, form: Format) -> jax.Array
     Devices that hold copies of one shard divide the work of summing it.
     """
     wire = form.encode(_holder(gradient, route.layout), _piece_rows(route))
-    if route.spans:  # Each of those gets the flags of the whole shard.
-        flags = _flags.nonzero(gradient, route.layout, route.spans)[:, None, :, None]
-        wire = mark(wire, jnp.broadcast_to(flags, (*wire.shape[:-1], form.flags)), form)
-    return _by_device(wire)
+    return _by_device(wire if route.spans is None else mark(wire, _nonzero(gradient, route), form))
+
+
+@jax.named_scope("flags")
+def _nonzero(gradient: jax.Array, route: Route) -> jax.Array:
+    """Each piece's flags: those of its elements, or of its whole shard's rows and columns."""
+    layout, rows = route.layout, _piece_rows(route)
+    if not route.spans:
+        return rows.take(_holder(gradient != 0, layout))
+    flags = _flags.nonzero(gradient, layout, route.spans)[:, None, :, None]
+    return jnp.broadcast_to(flags, (*rows.leading, flags.shape[-1]))
 
 
 def _piece_rows(route: Route) -> Rows:
@@ -364,7 +377,7 @@ def _sum_to_shard(
 ) -> jax.Array:
     """After the sum, the holders of a shard's copies share their pieces: across nodes first."""
     pieces, length = 1, route.piece_size
-    if route.spans:
+    if route.spans is not None:
         flagged = _flagged_piece(marked(wire, form), route)
         reach = flagged if reach is None else flagged & reach
 
@@ -397,7 +410,9 @@ def _sum_to_shard(
 
 @jax.named_scope("flags")
 def _flagged_piece(flags: jax.Array, route: Route) -> jax.Array:
-    """From the flags of this device's shard, the elements of its piece that they keep."""
+    """The elements of this device's piece that its flags keep."""
+    if not route.spans:
+        return flags
     layout, shard = route.layout, route.layout.shard()
     rows = Rows(
         shard.rows.shape, (Cut(math.prod(layout.copies)), *shard.rows.axes), route.piece_size

@@ -60,6 +60,7 @@ def choose_route(
     at_hand = copied and (copy == Level.DEVICE or layout.local_dim is None)
     codecs = plan._gradient_codecs if quantize and trained else (None, None)
     layer = [n for dim, n in enumerate(layout.shape) if dim not in layout.stack]
+    spans = _flags.ELEMENTS if usage.elementwise else _flags.rows_and_columns(layer)
     route = make_route(
         layout,
         leaf.dtype,
@@ -68,9 +69,7 @@ def choose_route(
         codecs,
         reduce_dtype=plan._reduce_dtype_at(path),
         force_codecs=plan.force_codecs,
-        spans=_flags.ELEMENTS if usage.elementwise else _flags.rows_and_columns(layer),
-        masked=usage.masked and not usage.elementwise,
-    )
+    ).with_flags(spans, masked=usage.masked)
     return dataclasses.replace(
         route, value=value, sink=max(sink, floor) if trained else None, early=early, copy=copy
     )

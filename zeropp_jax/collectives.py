@@ -147,8 +147,9 @@ def reduce_gradients(
                 f"jax.lax.pcast(params, {axes}, to='varying')."
             )
         layout = Layout(grid, x.shape, ((),) * x.ndim)
-        own, spans = pair if x.size >= min_size else (None, None), _flags.rows_and_columns(x.shape)
-        route = make_route(layout, x.dtype, x.dtype, None, own, spans=spans)
+        route = make_route(
+            layout, x.dtype, x.dtype, None, pair if x.size >= min_size else (None, None)
+        ).with_flags(_flags.rows_and_columns(x.shape))
         total = _sum(x, route) if x.size else jnp.zeros(x.shape)
         # A hop with no peers has not told the type checker that all agree.
         total = lax.psum(
@@ -199,8 +200,8 @@ def _route(
         layout, local_dim=dims.get(grid.local or ""), node_dim=dims.get(grid.node or "")
     )
     whole = [n * grid.size if dim == axis else n for dim, n in enumerate(shard.shape)]
-    spans = tuple(None if dim is None else 2 + dim for dim in _flags.rows_and_columns(whole))
-    return make_route(layout, shard.dtype, jnp.dtype(dtype), codec, codecs, spans=spans)
+    spans = tuple(2 + dim for dim in _flags.rows_and_columns(whole))
+    return make_route(layout, shard.dtype, jnp.dtype(dtype), codec, codecs).with_flags(spans)
 
 
 def _scatter(x: jax.Array, route: Route, axis: int) -> jax.Array:

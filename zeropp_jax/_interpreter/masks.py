@@ -4,6 +4,7 @@ from jax.extend import core
 
 from zeropp_jax._interpreter.lazy import Fact, Lazy
 from zeropp_jax._interpreter.primitives import PRODUCTS, shape_of
+from zeropp_jax._interpreter.usage import is_scattered
 
 
 def cut(eqn: core.JaxprEqn, facts: list[Fact]) -> list[Fact]:
@@ -18,7 +19,7 @@ def elementwise(eqn: core.JaxprEqn, facts: list[Fact]) -> set[int]:
 
 
 def _reaches_rows(eqn: core.JaxprEqn, operand: int, weight: Lazy) -> bool:
-    """Whether it is a matrix product, or a look-up of the leaf's own rows."""
+    """Whether it is a matrix product, or takes rows of the leaf's own, as those of positions."""
     name = eqn.primitive.name
     if name == "dot_general":
         shape, shared = shape_of(eqn.invars[operand]), eqn.params["dimension_numbers"][1][operand]
@@ -29,7 +30,8 @@ def _reaches_rows(eqn: core.JaxprEqn, operand: int, weight: Lazy) -> bool:
     if name == "gather":
         dims = _cut_dims(eqn, operand)
         return len(dims) < 2 and all(part.axes[dim] for part in weight.parts for dim in dims)
-    return name in PRODUCTS
+    is_table = all(part.cuts and not is_scattered(part.cuts) for part in weight.parts)
+    return name in PRODUCTS or is_table
 
 
 def _cut_dims(eqn: core.JaxprEqn, operand: int) -> list[int]:
