@@ -79,7 +79,7 @@ class Module:
 
 def called(line: str) -> list[str]:
     """The computations that an instruction runs, in a step whose weight copy needs no healing."""
-    if re.search(r'-(done|update)\(| conditional\(.*op_name="[^"]*copy_healing', line):
+    if re.search(r"-(done|update)\(| while\(.*copy_healing", line):
         return []
     branches = re.findall(r"branch_computations=\{(.*?)\}", line)
     return _CALLED.findall(line) + re.findall(r"[\w.-]+", " ".join(branches))

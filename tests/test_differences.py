@@ -258,20 +258,23 @@ def test_a_huge_finite_weight_is_no_fault():
     assert not REFRESH(ZERO.init_weight_copy(params), params).stale
 
 
+@slow
 def test_a_donated_copy_is_healed_in_place():
     zero = zpp.Zero(mesh_of(), stage=2, compute_dtype=jnp.bfloat16)
     f, make_params, x = deep(scan=False, wrapper=jax.checkpoint)
-
-    def step(params, copy):
-        grads = zero.value_and_grad(f)(params, x, weight_copy=copy)[1]
-        params = jax.tree.map(jnp.subtract, params, grads)
-        return params, zero.refresh_weight_copy(copy, params)
-
-    params = zero.abstract(make_params(12))
+    params = zero.abstract(make_params(6))
     copy = jax.eval_shape(zero.init_weight_copy, params)
-    step = jax.jit(step, donate_argnums=(0, 1), compiler_options=zero.compiler_options)
-    held = sum(2 * w.size for w in params)
-    assert hlo.temporary_bytes(step.lower(params, copy).compile()) < 0.8 * held
+
+    def temporary_bytes(gradient):
+        def step(params, copy):
+            params = jax.tree.map(jnp.subtract, params, gradient(params, x, weight_copy=copy)[1])
+            return params, zero.refresh_weight_copy(copy, params)
+
+        step = jax.jit(step, donate_argnums=(0, 1), compiler_options=zero.compiler_options)
+        return hlo.temporary_bytes(step.lower(params, copy).compile())
+
+    gradient, held = zero.value_and_grad(f), sum(2 * w.size for w in params)
+    assert temporary_bytes(gradient) < temporary_bytes(jax.jit(gradient)) - 0.8 * held
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])

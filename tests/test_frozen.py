@@ -96,6 +96,20 @@ def test_a_copy_is_exact_whatever_happens_to_its_masters(mesh, stage):
         assert_close(step(zero.shard_params(params), X, weight_copy=copy), exact(params))
 
 
+@slow
+def test_leaves_of_any_dtype_and_size_heal():
+    def leaves(seed):
+        w = 4 * normal((16, 8), seed)
+        dtypes = bool, jnp.int4, jnp.int8, jnp.int32, jnp.float8_e4m3fn, jnp.float16
+        return [*map(w.astype, dtypes), w[:0], w[0, 0]]
+
+    zero = zpp.Zero(mesh_of("2x2"))
+    read = jax.jit(zero.wrap(lambda p, x: [x * w.astype(float) for w in p], trainable=False))
+    x = np.ones((4, 1, 1), np.float32)
+    got = read(leaves(1), x, weight_copy=zero.init_weight_copy(leaves(0), trainable=False))
+    assert_close(got, [x * w.astype(np.float32) for w in leaves(1)], 0)
+
+
 def test_a_copy_notices_a_single_bit():
     zero, w = zpp.Zero(mesh_of()), PARAMS["head"].copy()
     copy = zero.init_weight_copy(PARAMS["head"], trainable=False)

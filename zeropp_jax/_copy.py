@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import get_opaque_trace_state
-from jax.sharding import PartitionSpec
 
+from zeropp_jax._codec import Codec
 from zeropp_jax._explicit import run_automatically, run_compiled
-from zeropp_jax._grid import Grid
+from zeropp_jax._hops import Level, Route, encode_shard, gather, make_route
 from zeropp_jax._interpreter.traffic import HEALING
 from zeropp_jax._layout import Layout
 from zeropp_jax._plan import Plan
@@ -142,31 +142,53 @@ def _checked(plan: Plan, copy: WeightCopy, masters: Arrays) -> WeightCopy:
 
 def healed(plan: Plan, copy: WeightCopy, masters: Arrays, wrong: Arrays) -> WeightCopy:
     """`copy`, with the masters' values for the leaves that are `wrong`. Only those cross nodes."""
-    layouts = {path: plan._layout(path, x) for path, x in masters.items()}
-    specs = tuple((path, x.spec, copy_layout(plan, x).spec) for path, x in layouts.items())
-    values = _healed(
-        plan._grid, specs, {path: copy.values[path] for path in masters}, masters, wrong
-    )
+    paths = [path for path, x in masters.items() if x.size]
+    if not paths:
+        return copy
+    routes = tuple(copy_route(plan, p, masters[p], copy.values[p].dtype, None) for p in paths)
+    layouts = [plan._layout(path, masters[path]) for path in paths]
+    specs = tuple(x.spec for x in layouts), tuple(copy_layout(plan, x).spec for x in layouts)
+    arrays = (tuple(tree[path] for path in paths) for tree in (masters, copy.values, wrong))
+    values = dict(zip(paths, _healed(routes, specs, *arrays), strict=True))
     return dataclasses.replace(copy, values=copy.values | values)
 
 
+def copy_route(plan: Plan, path: str, master: Any, dtype: jnp.dtype, codec: Codec | None) -> Route:
+    """From a master's shards to a device's part of the copy. Without a codec, values travel."""
+    layout = plan._layout(path, master)
+    return make_route(
+        layout.node_part() if plan.stage == 3 else layout,
+        master.dtype,
+        dtype if jax.dtypes.itemsize_bits(dtype) >= 8 else jnp.dtype(jnp.float32),
+        codec,
+        (None, None),
+        force_codecs=plan.force_codecs,
+    )
+
+
+def fetched(route: Route, shard: jax.Array) -> jax.Array:
+    """Per device: its part of the copy, made of the masters' own values."""
+    return gather(encode_shard(shard, route), route, Level.SHARD, Level.DEVICE)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _healed(grid: Grid, specs: Any, values: Arrays, masters: Arrays, wrong: Arrays) -> Arrays:
-    def heal(path: str, shards: PartitionSpec, whole: PartitionSpec) -> jax.Array:
-        def fetch() -> jax.Array:
-            x = masters[path].astype(dtype := values[path].dtype)
-            # As integers, because XLA's CPU back end would gather 16-bit numbers in float32.
-            bits = x.view(jnp.uint16) if dtype.itemsize == 2 else x
-            return grid.pin(grid.pin(bits, shards), whole).view(dtype)
+@jax.named_scope(HEALING)
+def _healed(routes: tuple[Route, ...], specs: Any, *arrays: Any) -> tuple[jax.Array, ...]:
+    """A loop of one turn or none. Unlike a `cond`, it copies nothing in the usual step.
 
-        return grid.pin(lax.cond(wrong[path], fetch, lambda: values[path]), whole)
+    On a GPU the host waits for each test, so that step has only one for all leaves.
+    """
 
-    values = {path: grid.pin(values[path], whole) for path, _, whole in specs}
-    masters = {path: grid.pin(masters[path], shards) for path, shards, _ in specs}
-    # On a GPU the host waits for each `cond`, so the usual step has only the outer one.
-    with jax.named_scope(HEALING):
-        any_wrong = jnp.stack(list(wrong.values())).any()
-        return lax.cond(any_wrong, lambda: {x[0]: heal(*x) for x in specs}, lambda: values)
+    def one(route: Route, master: jax.Array, value: jax.Array, wrong: jax.Array) -> jax.Array:
+        return lax.cond(wrong, lambda: fetched(route, master).astype(value.dtype), lambda: value)
+
+    def heal(masters: Any, values: Any, wrong: Any) -> tuple[jax.Array, ...]:
+        def turn(state: Any) -> Any:
+            return tuple(map(one, routes, masters, *state)), jnp.zeros_like(state[1])
+
+        return lax.while_loop(lambda state: state[1].any(), turn, (values, jnp.stack(wrong)))[0]
+
+    return routes[0].grid.per_device(heal, (*specs, jax.P()), specs[1])(*arrays)
 
 
 def twins(plan: Plan, leaves: Sequence[NamedLeaf], copies: Arrays) -> set[str]:

@@ -17,7 +17,7 @@ from pallas_kernels._format import DTYPES
 from zeropp_jax import _copy
 from zeropp_jax._codec import Codec, difference_codec
 from zeropp_jax._copy import WeightCopy
-from zeropp_jax._hops import Level, Route, encode_shard, gather, gather_encoded, make_route
+from zeropp_jax._hops import Level, Route, encode_shard, gather, gather_encoded
 from zeropp_jax._plan import Plan
 from zeropp_jax._roles import Role
 from zeropp_jax._state import NamedLeaf, examine
@@ -58,16 +58,11 @@ def refresh(plan: Plan, copy: WeightCopy, params: PyTree, codec: Codec) -> Weigh
 
 
 def difference_route(plan: Plan, path: str, master: Any, codec: Codec) -> Route:
-    """From a master's shards to a device's part of the copy. Without a codec, values travel."""
-    layout = plan._layout(path, master)
-    quantize = plan._quantizes(path, small=master.size < plan.min_shard_size)
-    return make_route(
-        layout.node_part() if plan.stage == 3 else layout,
-        master.dtype,
-        plan._compute_dtype_of(master, Role.TRAINED, path),
-        plan._implemented(codec) if quantize and master.size else None,
-        (None, None),
-        force_codecs=plan.force_codecs,
+    """A small or exempt leaf has no codec."""
+    quantize = master.size and plan._quantizes(path, small=master.size < plan.min_shard_size)
+    dtype = plan._compute_dtype_of(master, Role.TRAINED, path)
+    return _copy.copy_route(
+        plan, path, master, dtype, plan._implemented(codec) if quantize else None
     )
 
 
@@ -115,7 +110,7 @@ def _moved(route: Route, specs: Any, master: jax.Array, old: jax.Array) -> jax.A
             return _moved_by_kernels(route, route.weights, master, old)
         target = lax.optimization_barrier(master.astype(route.dtype))
         if not isinstance(route.weights, Packed):
-            return gather(encode_shard(target, route), route, Level.SHARD, Level.DEVICE)
+            return _copy.fetched(route, target)
         wide = dataclasses.replace(route, dtype=jnp.dtype(jnp.float32))
         sent = encode_shard(_difference.subtract(target, own), wide)
         return _difference.add(old, gather(sent, wide, Level.SHARD, Level.DEVICE))
