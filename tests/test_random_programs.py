@@ -48,15 +48,14 @@ def test_a_random_program(seed, microbatches):
     zero = zpp.Zero(mesh, min_shard_size=builder.pick(0, 0, 0, 40), overlap=overlap, **axes, **plan)
     trainable = [i == 0 or builder.pick(True, True, True, False) for i in range(len(params))]
     parts = [batch, (-batch[0], batch[1])][:microbatches]
-    # Each part is differentiated alone, since a program's custom gradient need not be linear.
-    steps = [one_device_step(loss, params, part) for part in parts]
-    value, grads = jax.tree.map(lambda *leaves: sum(leaves) / len(leaves), *steps)
+    whole = jax.tree.map(functools.partial(joined, devices), *parts)
+    # Some programs have a weight for each row, and so no loss of the whole batch.
+    weight = None if fits(loss, params, whole) else lambda _: 1
+    # A program's custom gradient need not be linear, so it matters where each part is scaled.
+    inside, outside = (1, microbatches) if weight else (microbatches, 1)
+    steps = [one_device_step(lambda *a: loss(*a) / inside, params, part) for part in parts]
+    value, grads = jax.tree.map(lambda *leaves: sum(leaves) / outside, *steps)
     seen = take_effects(builder)
-
-    def joined(*xs):
-        rows = np.concatenate([x.reshape(devices, -1, *x.shape[1:]) for x in xs], axis=1)
-        return rows.reshape(-1, *rows.shape[2:])
-
     grads = [grad * flag for grad, flag in zip(grads, trainable, strict=True)]
 
     def split(w):
@@ -67,12 +66,25 @@ def test_a_random_program(seed, microbatches):
     params, copy = zero.shard_params(list(map(split, params))), None
     if microbatches > 1 and builder.pick(True, False):
         copy = zero.init_weight_copy(params, trainable=trainable, include_trained=True)
-    step = jitted(zero, loss, trainable=trainable, microbatches=microbatches)
-    got = jax.device_get(
-        step(params, zero.shard_batch(jax.tree.map(joined, *parts)), weight_copy=copy)
-    )
+    options = dict(microbatches=microbatches, microbatch_weight=weight)
+    step = jitted(zero, loss, trainable=trainable, **options)
+    got = jax.device_get(step(params, zero.shard_batch(whole), weight_copy=copy))
     assert_same_step(got, (value, grads))
     np.testing.assert_allclose(take_effects(builder), seen, rtol=1e-4, strict=True)
+
+
+def joined(devices, *parts):
+    """The batch whose micro-batches these are."""
+    rows = np.concatenate([x.reshape(devices, -1, *x.shape[1:]) for x in parts], axis=1)
+    return rows.reshape(-1, *rows.shape[2:])
+
+
+def fits(loss, params, batch):
+    try:
+        jax.eval_shape(loss, params, batch)
+    except TypeError:
+        return False
+    return True
 
 
 def both_ways(tree):
