@@ -172,7 +172,10 @@ def test_differences_are_one_kernel_at_each_end(h100s):
     path = ["quantize_difference", "all-gather", "add_difference"]
     assert set(neighbours(compiled)) == set(itertools.pairwise(path))
     assert [kernel.spilled_bytes for kernel in kernels] == [0] * 2 * len(params)
-    assert not copies(compiled)
+    # The norms slice the copy as they read it, and only a step that heals the copy may move it.
+    module = hlo.Module(compiled, 1)
+    usual = "".join(x for line in module.lines[module.entry] for x, _ in module.walk(line))
+    assert not re.findall(r"= (?:bf16|[su]8)\S* (?:pad|concatenate|slice|copy|transpose)\(", usual)
 
 
 @pytest.mark.slow
