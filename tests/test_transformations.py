@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 from jax.experimental import checkify, io_callback
@@ -161,3 +162,38 @@ def test_checkify_inside_the_loss():
 
     step = jax.jit(jax.grad(plan().wrap(loss), has_aux=True))
     assert_finds_each_fault(lambda params: step(params, X)[::-1])
+
+
+@pytest.mark.parametrize(
+    "way", ["grad", *(pytest.param(x, marks=pytest.mark.slow) for x in ("microbatches", "vmap"))]
+)
+def test_checkify_round_the_gradient(way):
+    zero = plan()
+    gradient = {
+        "grad": jax.grad(zero.wrap(model(checked))),
+        "microbatches": lambda *a: zero.value_and_grad(model(checked), microbatches=2)(*a)[1],
+        "vmap": lambda p, x: jax.grad(
+            lambda p: jax.vmap(zero.wrap(model(checked)), (None, 0))(p, jnp.stack([x, x])).mean()
+        )(p),
+    }[way]
+    step = jax.jit(checkify.checkify(jax.jit(gradient), checkify.all_checks))
+    assert_finds_each_fault(lambda params: step(params, X))
+
+
+@pytest.mark.slow
+def test_checkify_round_a_quantized_step_with_a_weight_copy():
+    zero = zpp.Zero.plus_plus(mesh_of("2x2"), min_shard_size=0, overlap=True)
+    tx, params = zero.shard_optimizer(optax.adam(1e-3)), zero.shard_params(PARAMS)
+
+    def step(params, state, copy, x):
+        _, grads = zero.value_and_grad(model())(params, x, weight_copy=copy)
+        updates, state = tx.update(grads, state, params)
+        params = optax.apply_updates(params, updates)
+        return params, zero.refresh_weight_copy(copy, params).values
+
+    arguments = params, tx.init(params), zero.init_weight_copy(params)
+    checking = jax.jit(checkify.checkify(step, checkify.float_checks))
+    error, got = checking(*arguments, X)
+    assert error.get() is None
+    assert_close(got, jax.jit(step)(*arguments, X))
+    assert "nan" in checking(*arguments, X * np.nan)[0].get()

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from zeropp_jax import _checkify
 from zeropp_jax._grid import Grid, only
 from zeropp_jax._tree import PyTree, split_arrays, to_host
 
@@ -72,7 +73,8 @@ def run_automatically(
 ) -> PyTree:
     """`f(*args)`, left to XLA's partitioner. `specs` says how to split each array of the result."""
     with automatic(grid, auto):
-        out = f(*jax.tree.map(functools.partial(untyped, grid), args) if auto else args)
+        args = jax.tree.map(functools.partial(untyped, grid), args) if auto else args
+        out = _checkify.run(lambda: f(*args))
     arrays, rebuild = split_arrays(out)
     return rebuild(constrained(grid, x, spec) for x, spec in zip(arrays, specs(out), strict=True))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from zeropp_jax import _gradients
+from zeropp_jax import _checkify, _gradients
 from zeropp_jax._accumulation import differentiate
 from zeropp_jax._call import Call, Leaf, is_idle
 from zeropp_jax._fallbacks import announce_uses
@@ -28,7 +28,7 @@ def wrap(plan: Plan, f: Callable[..., Any], trainable: Any) -> Callable[..., Any
             trained = _on_backward(announce, trained)
         else:
             announce()
-        out, state = call.run(trained)
+        out, state = _checkify.run(lambda: call.run(trained), differentiable=True)
         call.arguments.update(state)
         plan._frozen.add(_names(call, Role.FROZEN))
         _gradients.forget_scaling()  # The next gradients may be the user's own, scaled or not.
@@ -58,7 +58,7 @@ def value_and_grad(
                 f"With trainable={trainable!r}, params has no floating-point array to train: "
                 "select one, or use wrap to evaluate."
             )
-        value, out, state, gradients = differentiate(call, loss_of, scale)
+        value, out, state, gradients = _checkify.run(lambda: differentiate(call, loss_of, scale))
         gradients = call.arguments.gradients(gradients)
         call.arguments.update(state)
         trained, frozen = _names(call, Role.TRAINED), _names(call, Role.FROZEN)

@@ -19,28 +19,10 @@ IS_NEEDED = jax.__version_info__ < (0, 12, 1)
 _FIRST_START = {"dynamic_slice": 1, "dynamic_update_slice": 2}
 
 
-def clamped(program: Any) -> Any:
-    """A jaxpr, or a parameter of an equation. It is the same object if nothing had to change."""
-    if type(program) is tuple:
-        parts = tuple(map(clamped, program))
-        return program if all(a is b for a, b in zip(parts, program, strict=True)) else parts
-    jaxpr = getattr(program, "jaxpr", program)
-    if not isinstance(jaxpr, core.Jaxpr):
-        return program
-    eqns = [new for eqn in jaxpr.eqns for new in _rewritten(eqn)]
-    if list(map(id, eqns)) == list(map(id, jaxpr.eqns)):
-        return program
-    new = jaxpr.replace(eqns=eqns)
-    return new if jaxpr is program else program.replace(jaxpr=new)
-
-
-def _rewritten(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
+def clamped(eqn: core.JaxprEqn) -> list[core.JaxprEqn] | None:
     name = eqn.primitive.name
-    if name == "shard_map":  # Nothing in it is partitioned along the batch.
-        return [eqn]
     if name not in _FIRST_START:
-        changed = {key: new for key, x in eqn.params.items() if (new := clamped(x)) is not x}
-        return [eqn.replace(params=eqn.params | changed) if changed else eqn]
+        return [eqn] if name == "shard_map" else None  # XLA does not split the batch in there.
     operands, clamps = list(eqn.invars), []
     window = shape_of(eqn.outvars[0] if name == "dynamic_slice" else operands[1])
     sizes = zip(shape_of(operands[0]), window, strict=True)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from zeropp_jax import _checkify
 from zeropp_jax._explicit import automatic, is_explicit, typed, untyped
 from zeropp_jax._grid import Grid
 from zeropp_jax._hops import Route
@@ -95,6 +96,9 @@ class Program:
         execution = Execution(self._grid, ledger=ledger, itinerary=itinerary)
         with automatic(self._grid):
             inputs = [*self._closure, *weights, *batch, *rest]
+            if _checkify.is_checking() and (plain := _checkify.without_prints(self._jaxpr)):
+                constant = jax.tree.map(jax.lax.stop_gradient, inputs)
+                Execution(self._grid).run(plain, [Bind(gather=False)] * len(plain.eqns), constant)
             results = execution.run(self._jaxpr, self._actions, inputs)
             return self._spread(execution.arrays(results, gather=False))
 

@@ -8,6 +8,7 @@ import jax
 from jax.extend import core
 
 from zeropp_jax._compat import prune, trace
+from zeropp_jax._editing import edited
 from zeropp_jax._explicit import automatic, either_way, is_explicit
 from zeropp_jax._grid import Grid
 from zeropp_jax._interpreter import clamping
@@ -43,7 +44,7 @@ class Trace:
         olds = iter(found[len(replaced) :])
         is_new = [x is None or next(olds) != found[i] for i, x in enumerate(replaced)]
         jaxpr = prune(jaxpr, is_new + [False] * (len(found) - len(replaced)))
-        jaxpr = clamping.clamped(jaxpr) if clamping.IS_NEEDED else jaxpr
+        jaxpr = edited(jaxpr, clamping.clamped) if clamping.IS_NEEDED else jaxpr
         return cls(jaxpr, closure, auto, is_new)
 
     def rewritten(self, grid: Grid, f: Callable[..., list[Any]], *arguments: Sequence[Any]) -> Self:
