@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import zeropp_jax as zpp
@@ -23,6 +24,14 @@ def test_idle_options_are_shown_as_inactive(mesh, options, inactive):
     report = zpp.Zero.plus_plus(mesh_of(mesh), **options).report(mlp_loss, *mlp())
     assert {name for name, state in report.options.items() if "inactive" in state} == inactive
     assert str(report).count("inactive") == len(inactive)
+
+
+def test_the_moments_of_a_16_bit_leaf_count_as_the_optimizer_holds_them():
+    zero, (params, x) = zpp.Zero(mesh_of()), mlp()
+    params["layers"][0] = params["layers"][0].astype(jnp.bfloat16)
+    state = zero.shard_optimizer(optax.adam(1)).init(params).tx_state[0]
+    held = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(state.mu))
+    assert zero.report(mlp_loss, params, x).moment_bytes == held
 
 
 def test_true_stands_for_the_documented_recipes():

@@ -18,6 +18,7 @@ from zeropp_jax._footprint import copy_bytes, shard_bytes, sink_bytes
 from zeropp_jax._graph import Graph
 from zeropp_jax._hops import Level, Route
 from zeropp_jax._interpreter import received_bytes
+from zeropp_jax._masters import is_narrow
 from zeropp_jax._microbatches import Microbatches
 from zeropp_jax._plan import Plan
 from zeropp_jax._report import LeafReport, Report
@@ -62,7 +63,8 @@ def report(
     devices = grid.local_size * grid.count(grid.others)
     in_node, cross_node = (devices * n for n in received_bytes(grid, step, arrays))
     routes = [leaf.route for leaf in leaves if leaf.route]
-    masters = [(x.role, shard_bytes(plan._layout(x.path, x.array), x.array)) for x in leaves]
+    masters = [(x, shard_bytes(plan._layout(x.path, x.array), x.array)) for x in leaves]
+    trained = [(x.array, size) for x, size in masters if x.role is Role.TRAINED]
     extras = _extras(plan, leaves, microbatches.count, codec)
     return Report(
         stage=plan.stage,
@@ -75,7 +77,8 @@ def report(
         options=_options(plan, routes) | extras | _unused_kernels(plan),
         leaves=tuple(_describe(plan, leaf, microbatches.count > 1, codec) for leaf in leaves),
         parameter_bytes=sum(size for _, size in masters),
-        trained_bytes=sum(size for role, size in masters if role is Role.TRAINED),
+        trained_bytes=sum(size for _, size in trained),
+        moment_bytes=sum(2 * size if is_narrow(x) else size for x, size in trained),
         weight_copy_bytes=_weight_copy_bytes(plan, leaves),
         gradient_buffer_bytes=sum(map(sink_bytes, routes)),
         cross_node_bytes=cross_node,

@@ -52,7 +52,8 @@ class Report:
       options: For each ZeRO++ option, `"off"`, its setting, or `"inactive"` and the reason.
       leaves: Each parameter.
       parameter_bytes: One device's masters.
-      trained_bytes: Those that are trained. Gradients, and each optimizer moment, take the same.
+      trained_bytes: Those that are trained. Gradients take the same.
+      moment_bytes: Each optimizer moment, which is float32 for a 16-bit leaf too.
       weight_copy_bytes: One device's compute copies, kept from the forward to the backward pass.
       gradient_buffer_bytes: One device's partial gradients, kept until all uses are summed.
       cross_node_bytes: What enters one node from the others in a step.
@@ -70,6 +71,7 @@ class Report:
     leaves: tuple[LeafReport, ...]
     parameter_bytes: int
     trained_bytes: int
+    moment_bytes: int
     weight_copy_bytes: int
     gradient_buffer_bytes: int
     cross_node_bytes: int
@@ -98,7 +100,8 @@ class Report:
             *self.options.items(),
             ("kernels", self.backend),
             ("masters, per device", as_bytes(self.parameter_bytes)),
-            ("gradients and each moment, per device", as_bytes(self.trained_bytes)),
+            ("gradients, per device", as_bytes(self.trained_bytes)),
+            ("each optimizer moment, per device", as_bytes(self.moment_bytes)),
             ("weight copies, per device", as_bytes(self.weight_copy_bytes)),
             ("gradient buffers, per device", as_bytes(self.gradient_buffer_bytes)),
             ("in-node traffic, per node and step", bound + as_bytes(self.in_node_bytes)),
