@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 import hlo
 import zeropp_jax as zpp
 from helpers import (
+    FLAG_BITS,
     assert_close,
     compile_step,
     mesh_of,
@@ -290,8 +291,8 @@ def test_anything_is_compressed_in_a_users_shard_map_without_check_vma(f, explic
     got = sharded_step(zpp.Zero(mesh, strict=True), loss, w, x)
     assert_close(got, one_device_step(functools.partial(loss, mapped=False), w, x))
     zero = zpp.Zero.plus_plus(mesh, strict=True)
-    found = traffic(zero, loss, w, zero.shard_batch(x))
-    assert hlo.bits_per_parameter(found, w.size, 2) == pytest.approx(8.125 + 4.25, abs=0.05)
+    bits = hlo.bits_per_parameter(traffic(zero, loss, w, zero.shard_batch(x)), w.size, 2)
+    assert bits == pytest.approx(8.125 + 4.25 + FLAG_BITS, abs=0.05)
 
 
 def test_a_custom_vjp_sees_the_whole_batchs_gradient():

@@ -62,6 +62,15 @@ def test_no_number_comes_twice(name):
     assert len(np.unique(found)) == found.size
 
 
+def test_a_key_that_is_carried_unchanged_is_folded_too():
+    def loss(w, x, key):
+        return jnp.sum(x @ w), (noise(key, x), jnp.where(x.sum() < 99, key, 0))
+
+    options = dict(has_aux=True, microbatches=3, microbatch_carry=lambda aux, _: aux[1:])
+    found, _ = jitted(ZERO, loss, **options)(W, X, RAW)[0][1]
+    assert len(np.unique(found)) == found.size
+
+
 def test_that_holds_with_microbatch_weight_too():
     found = draws(lambda x: noise(KEY, x), microbatch_weight=len)
     assert len(np.unique(found)) == found.size

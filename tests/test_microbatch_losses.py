@@ -130,6 +130,28 @@ def fused(reduce):
     return lambda p, b: f(hidden(p, b), b["y"], b["m"])
 
 
+def beside_a_metric(p, b):
+    """The loss uses only one of the inner function's results."""
+    total = jax.jit(lambda p, weights: (jnp.sum(losses(p, b) * weights), hidden(p, b).max()))
+    return total(p, b["m"] / b["m"].sum())
+
+
+def preference(p, b):
+    both = {"x": jnp.concatenate([b["x"], -b["x"]]), "y": jnp.concatenate([b["y"]] * 2)}
+    chosen, rejected = jnp.split(losses(p, both).sum(1), 2)
+    return jax.nn.softplus(chosen - rejected).mean()
+
+
+def compacted(p, b):
+    (places,) = jnp.nonzero(b["m"].ravel(), size=b["m"].size)
+    is_real = jnp.arange(b["m"].size) < b["m"].sum()
+    return losses(p, b).ravel()[places] @ is_real / b["m"].sum()
+
+
+def python_chunks(p, b):
+    return sum(x.mean() for x in jnp.split(losses(p, b).ravel(), 2))
+
+
 EXACT = {
     "masked mean": masked_mean,
     "mean": lambda p, b: losses(p, b).mean(),
@@ -157,6 +179,9 @@ EXACT = {
     "mean at each step": mean_at_each_step,
     "loop over rows": loop_over_rows,
     "guarded": guarded,
+    "preference": preference,
+    "compacted": compacted,
+    "chunks in Python": python_chunks,
     "without NaN": lambda p, b: jnp.nan_to_num(masked_mean(p, b)),
     "NumPy's weights": lambda p, b: losses(p, b).ravel() @ np.full(b["y"].size, 1 / b["y"].size),
     "branches": lambda p, b: lax.cond(b["n"] > 0, masked_mean, several_terms, p, b),
@@ -196,6 +221,36 @@ def test_a_loss_on_explicit_axes(name):
         check(zero, EXACT[name], zero.shard_batch(BATCH), want=want)
 
 
+def test_a_result_that_only_aux_uses_changes_nothing():
+    (value, _), gradients = jitted(ONE_DEVICE, beside_a_metric, has_aux=True, microbatches=4)(
+        PARAMS, BATCH
+    )
+    assert_close((value, gradients), one_device_step(masked_mean, PARAMS, BATCH))
+
+
+def test_groups_of_rows_must_stay_in_one_micro_batch():
+    def loss(p, b):
+        groups = losses(p, b).sum(1).reshape(-1, 4)
+        return jnp.mean((groups - groups.mean(1, keepdims=True)) ** 2)
+
+    check(ONE_DEVICE, loss, BATCH)
+    with pytest.raises(ValueError, match="goes through reshape"):
+        check(zpp.Zero(mesh_of("2x2")), loss, BATCH, count=2)
+
+
+def test_a_queue_as_long_as_the_batch_is_not_split_and_flat_labels_are():
+    def loss(p, x, labels, queue):
+        h = jnp.tanh(x @ p["w"])
+        logits = h.reshape(-1, WIDTH) @ queue.T
+        value = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+        return value, jnp.concatenate([h[:, 0], queue])[:ROWS]
+
+    arguments = PARAMS, BATCH["x"], BATCH["y"].ravel(), normal((ROWS, WIDTH), seed=2)
+    (value, _), gradients = jitted(ONE_DEVICE, loss, has_aux=True, microbatches=4)(*arguments)
+    (want, _), want_gradients = one_device_step(loss, *arguments, has_aux=True)
+    assert_close((value, gradients), (want, want_gradients))
+
+
 def test_a_mean_in_the_user_s_own_shard_map():
     zero, axes = zpp.Zero(mesh_of("2x2")), ("node", "local")
     mean = jax.shard_map(
@@ -231,11 +286,16 @@ def balance(p, b):
     return jnp.sum(load * importance)
 
 
+def spread(p, b):
+    importance = jnp.sum(jax.nn.softmax(hidden(p, b)) * b["m"][..., None], (0, 1))
+    return importance.std() / importance.mean() - importance @ jnp.log(importance) / 100
+
+
 def quarters(batch):
     return [{k: x[i : i + 4] if x.ndim else x for k, x in batch.items()} for i in range(0, ROWS, 4)]
 
 
-@pytest.mark.parametrize(("mixed", "parts"), [(contrastive, 4), (balance, 3)])
+@pytest.mark.parametrize(("mixed", "parts"), [(contrastive, 4), (balance, 3), (spread, 3)])
 def test_what_mixes_rows_is_averaged_beside_an_exact_term(mixed, parts):
     """The last part is empty, and has no balance."""
 
@@ -296,9 +356,15 @@ def picked(labels):
     [
         (lambda p, b: jnp.sqrt(losses(p, b).mean()), r"goes through sqrt at .*losses.py"),
         (lambda p, b: losses(p, b).max(), "goes through reduce_max"),
+        (lambda p, b: losses(p, b)[:13].mean(), "goes through"),
+        (lambda p, b: losses(p, b)[:-1].mean(), "goes through slice"),
+        (lambda p, b: jnp.subtract(*jnp.split(losses(p, b), 2)).sum(), "goes through split"),
+        (lambda p, b: losses(p, b)[b["y"][:, 0]].mean(), "goes through gather"),
+        (lambda p, b: losses(p, b).at[:2].set(0).mean(), "goes through scatter"),
+        (lambda p, b: losses(p, b).sum(1) @ p["v"].ravel()[: len(b["x"])], "goes through slice"),
         (lambda p, b: jnp.median(losses(p, b)), "goes through gather"),
-        (lambda p, b: losses(p, b).ravel() @ (jnp.arange(b["y"].size) < b["n"]), "by position"),
-        (lambda p, b: fused(lambda x, m: x / m.sum())(p, b).sum(), "inside a custom rule"),
+        (lambda p, b: losses(p, b).ravel() @ (jnp.arange(b["y"].size) < b["n"]), "goes through lt"),
+        (lambda p, b: fused(lambda x, m: x / m.sum())(p, b).sum(), "goes through custom_vjp_call"),
         (lambda p, b: jnp.mean(losses(p, b), where=losses(p, b) > 3), "goes through div"),
         (lambda p, b: jnp.exp(losses(p, b)[0]).mean(), "goes through slice"),
         (lambda p, b: sum(x.sum() for x in losses(p, b)), "cannot give the whole batch's loss"),

@@ -109,6 +109,17 @@ def test_a_step_with_a_non_finite_loss_leaves_the_statistics(mesh, way):
     assert after[2]["rngs"]["count"] > dropout["rngs"]["count"]
 
 
+def test_without_a_loss_statistics_stay_finite_and_a_metric_shows_the_fault():
+    def f(model, x, metric):
+        metric.update(values=(y := model(x)))
+        return y
+
+    model, metric = normalizer(), nnx.metrics.Average()
+    zpp.Zero(mesh_of("1x1")).wrap(f)(model, X * np.inf, metric)
+    assert_close(statistics(model)["layers"][1], statistics(normalizer())["layers"][1], 0)
+    assert np.isnan(metric.compute())
+
+
 def rotate(frequencies, positions):
     return jnp.cos(positions * frequencies.astype(jnp.float32))
 
@@ -116,6 +127,7 @@ def rotate(frequencies, positions):
 USES = {
     "cast": lambda f, x: rotate(f[0], x),
     "promoted": lambda f, x: jnp.cos(x * f[1, None]),
+    "in a product": lambda f, x: jnp.cos(x @ jnp.concatenate([f[:1], f[1:]], axis=1))[:, :16],
     "in layers": lambda f, x: lax.map(jax.checkpoint(jax.jit(lambda f: rotate(f, x))), f)[0],
     "looked up": lambda f, x: jax.jit(rotate)(f[(x[:, 0] > 0).astype(int)], x),
 }
@@ -126,6 +138,7 @@ USES = {
     [
         ("cast", mesh_of("1x1"), {}),
         ("promoted", mesh_of("2x2"), dict(min_shard_size=0)),
+        ("in a product", mesh_of("2x2"), {}),
         ("in layers", mesh_of("2x2"), dict(overlap=True)),
         pytest.param("in layers", mesh_of("1x1"), {}, marks=slow),
         pytest.param("looked up", mesh_of("2x2"), {}, marks=slow),

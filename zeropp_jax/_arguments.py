@@ -14,6 +14,7 @@ from zeropp_jax._int8 import is_int8
 from zeropp_jax._interpreter import row_dim
 from zeropp_jax._plan import Plan
 from zeropp_jax._roles import CAST, Role, roles
+from zeropp_jax._scaling import all_finite
 from zeropp_jax._state import NamedLeaf
 from zeropp_jax._tree import (
     PyTree,
@@ -152,26 +153,30 @@ class Arguments:
         return split_arrays((state, before, new, after[len(old) :]))[0]
 
     def unless_failed(self, losses: Sequence[Any], state: Sequence[Any]) -> list[Any]:
-        """`state`, with the old statistics in place of the new if a loss is not finite.
+        """`state`, with the old statistics where a loss, or BatchNorm's new one, is not finite.
 
-        Counts go on, so that the next step draws other random numbers.
+        Counts go on, so that the next step draws other random numbers. So do logs and caches.
         """
-        numbers = [x for x in losses if jnp.ndim(x) == 0 and _is_inexact(x)]
-        if not (numbers and any(x is not None for x in state)):
+        if all(x is None for x in state):
             return list(state)
+        is_finite = all_finite([x for x in losses if jnp.ndim(x) == 0 and _is_inexact(x)])
         sources = {"weights": [x.array for x in self.weights], "rest": self.rest}
         olds = {
             id(x): y for k, xs in self._inputs.items() for x, y in zip(xs, sources[k], strict=True)
         }
 
-        def chosen(new: Any, replaced: Any) -> Any:
+        def chosen(new: Any, replaced: Any, owner: Any) -> Any:
             old = None if new is None or replaced is None else olds[id(replaced)]
             if old is None or not _is_inexact(new) or leaf_types(old) != leaf_types(new):
                 return new
-            old = typed(self._plan._grid, old, jax.typeof(new).sharding.spec)
-            return jnp.where(jnp.isfinite(numbers[0]), new, old)
+            if is_variable(owner, *_HAS_ROWS) or isinstance(owner, nnx().metrics.MetricState):
+                return new
+            is_sound = is_finite & all_finite([new] if is_variable(owner, "BatchStat") else [])
+            return jnp.where(
+                is_sound, new, typed(self._plan._grid, old, jax.typeof(new).sharding.spec)
+            )
 
-        return list(map(chosen, state, self.changes.replaced))
+        return list(map(chosen, state, self.changes.replaced, self.changes.owners))
 
     def update(self, state: Sequence[Any]) -> None:
         """Makes the function's changes in the user's NNX objects."""

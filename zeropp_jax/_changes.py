@@ -17,11 +17,13 @@ class Changes:
     Attributes:
       arrays: Their new arrays.
       replaced: For each, the old one, or `None`.
+      owners: For each, its Variable.
     """
 
     def __init__(self, copies: Graph, uncast: Mapping[int, bool]) -> None:
         self.arrays: list[Any] = []
         self.replaced: list[Any] = []
+        self.owners: list[Any] = []
         self._origins: list[tuple[str, list[Any], list[Any], int]] = []
         self._variables, self._weights = {}, {}
         for path, leaves, variable in copies.changes():
@@ -33,6 +35,7 @@ class Changes:
             self.replaced += old if len(old) == len(new) == 1 else [None] * len(new)
             self._origins += [(name_of(path), old, new, i) for i in range(len(new))]
             self.arrays += new
+            self.owners += [variable] * len(new)
 
     def refuse_rounded(self, is_new: Sequence[bool], exact: Sequence[bool]) -> None:
         """Raises if a parameter is set to something made from a rounded copy of it."""

@@ -93,7 +93,7 @@ def dynamic_loss_scale(
         updates: PyTree, state: LossScaleState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, LossScaleState]:
         check_scaling(updates)
-        finite = _all_finite(updates)
+        finite = all_finite(updates)
         step = lambda *args: inner.update(*args, params, **extra_args)  # noqa: E731
         made, inner_state = _only_if(finite, step, updates, state.inner_state)
 
@@ -125,7 +125,7 @@ def skip_non_finite(
     counts = lambda x: isinstance(x, LossScaleState | optax.ApplyIfFiniteState)  # noqa: E731
     if counts(state):
         return step(updates, state)
-    finite = _all_finite(updates)
+    finite = all_finite(updates)
     if not any(map(counts, jax.tree.leaves(state, is_leaf=counts))):
         return _only_if(finite, step, updates, state)
     made, new = step(updates, state)
@@ -173,7 +173,7 @@ def check_scale(scale: Any) -> jax.Array | None:
     )
 
 
-def _all_finite(tree: PyTree) -> jax.Array:
+def all_finite(tree: PyTree) -> jax.Array:
     flags = (jnp.isfinite(x).all() for x in jax.tree.leaves(tree))
     return functools.reduce(jnp.logical_and, flags, jnp.array(True))
 

@@ -99,6 +99,13 @@ class Casts:
         if first and name == "convert_element_type" and params["new_dtype"] == jnp.float32:
             self._cast.add(first.leaf)
             return Bind(), [_Held(first.leaf, is_cast=True)]
+        if name == "dot_general" and any(x.aval.dtype == jnp.float32 for x in eqn.invars):  # type: ignore[attr-defined]
+            leaves = [x.leaf for x in operands if x]  # It casts a narrower operand by itself.
+            self._cast.update(leaves)
+            self._not_elementwise.update(leaves)
+            return Bind(), []
+        if name in ("concatenate", "stack") and len(set(operands)) == 1:
+            return Bind(), [first]
         if first and name in _MOVES and not any(operands[1:]):
             self._not_elementwise.update([first.leaf] if name == "gather" else [])
             return Bind(), [first] * len(eqn.outvars)

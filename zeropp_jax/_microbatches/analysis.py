@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import source_info_util
 from jax.extend.core import primitives
 
 from zeropp_jax._compat import scan_arity
@@ -14,7 +15,9 @@ from zeropp_jax._interpreter.forwarding import forwarded
 from zeropp_jax._microbatches.facts import Body, Fact, Kind, Step, Trait, Use, either, traits_of
 from zeropp_jax._microbatches.keys import with_own_keys
 from zeropp_jax._microbatches.matching import Matching, Scope
-from zeropp_jax._microbatches.rules import Site, decide, has_effects, is_inexact
+from zeropp_jax._microbatches.rules import decide
+from zeropp_jax._microbatches.site import Site, has_effects, is_inexact
+from zeropp_jax._microbatches.split import Split
 
 # These can be read, but not rewritten: a derivative of the user's own would not follow.
 _SEALED = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "shard_map": "jaxpr"}
@@ -25,19 +28,20 @@ class Analysis:
     """Walks one scope of a micro-batch's program.
 
     Attributes:
-      count: The number of micro-batches.
-      rows: The number of rows in one.
+      split: How the batch is split.
       adds_up: Whether the loss is to be the whole batch's. If not, only keys are changed.
       in_row_loop: Whether a scan over the rows encloses the scope.
     """
 
-    count: int
-    rows: int
+    split: Split
     adds_up: bool
     in_row_loop: bool = False
 
-    def walk(self, scope: Scope, whole: Scope | None, inputs: Sequence[Fact]) -> Body:
-        matching, known = Matching(scope, whole), dict(zip(scope.inputs, inputs, strict=True))
+    def walk(
+        self, scope: Scope, whole: Scope | None, inputs: Sequence[Fact], *, last_only: bool = False
+    ) -> Body:
+        matching = Matching(scope, whole, last_only)
+        known = dict(zip(scope.inputs, inputs, strict=True))
 
         def read(atom: Any, partner: Any) -> Fact:
             if (value := scope.constant(atom)) is None:
@@ -45,13 +49,13 @@ class Analysis:
             return self._constant(value, value if partner is None else matching.constant(partner))
 
         steps = []
-        for eqn, theirs, partners in zip(
-            scope.jaxpr.eqns, matching.eqns, matching.operands, strict=True
-        ):
-            facts = list(map(read, eqn.invars, partners))
-            steps.append(
-                self._decide(Site(eqn, theirs, facts, self.count, self.rows, self.in_row_loop))
-            )
+        for i, (eqn, theirs) in enumerate(zip(scope.jaxpr.eqns, matching.eqns, strict=True)):
+            facts = list(map(read, eqn.invars, matching.operands[i]))
+            if i in matching.sliced and Trait.REARRANGED not in traits_of(facts):
+                facts = [
+                    dataclasses.replace(x, traits=x.traits | Trait.CUT, cause=eqn) for x in facts
+                ]
+            steps.append(self._decide(Site(eqn, theirs, facts, self.split, self.in_row_loop)))
             known.update(zip(eqn.outvars, steps[-1].results, strict=True))
         return Body(scope, inputs, steps, list(map(read, scope.jaxpr.outvars, matching.outputs)))
 
@@ -61,11 +65,14 @@ class Analysis:
         if theirs is None or np.ndim(ours) != np.ndim(theirs):
             return Fact(Kind.UNKNOWN)
         if grown := [a for a, b in zip(np.shape(ours), np.shape(theirs), strict=True) if a != b]:
-            if grown == [self.rows] and np.size(theirs) == self.count * np.size(ours):
-                return Fact(Kind.ROWS, ratio=None, whole=theirs)
+            if grown == [self.split.part_rows] and np.size(theirs) == self.split.count * np.size(
+                ours
+            ):
+                return Fact(Kind.ROWS, Trait.NUMBERED, ratio=None, whole=theirs)
             if len(grown) == 1 and len(values := np.unique(theirs)) == 1:
                 return Fact(Kind.ROWS, ratio=None, whole=np.full_like(ours, values[0]))
-            return Fact(Kind.MIXED_ROWS) if grown[1:] else Fact(Kind.ROWS, Trait.POSITIONS)
+            kind = Kind.MIXED_ROWS if grown[1:] else Kind.ROWS
+            return Fact(kind, Trait.NUMBERED | Trait.POSITIONS)
         if isinstance(ours, jax.Array):  # Made before the trace, and so not from the batch's size.
             return Fact()
         if np.array_equal(ours, theirs, equal_nan=True):
@@ -77,7 +84,7 @@ class Analysis:
         primitive = site.eqn.primitive
         if primitive in (primitives.jit_p, primitives.remat_p):
             (body,) = self._bodies(site, "jaxpr", site.facts)
-            return _entered_if_needed(site, [body], body.outputs)
+            return _entered_if_needed(site, [body], [_located(x, site) for x in body.outputs])
         if primitive is primitives.scan_p:
             return self._scan(site)
         if primitive is primitives.cond_p and "branches_platforms" not in site.eqn.params:
@@ -99,7 +106,9 @@ class Analysis:
     def _cond(self, site: Site) -> Step:
         predicate, *operands = site.facts
         bodies = self._bodies(site, "branches", operands)
-        results = [either(x, self.count) for x in zip(*(x.outputs for x in bodies), strict=True)]
+        results = [
+            either(x, self.split.count) for x in zip(*(x.outputs for x in bodies), strict=True)
+        ]
         results = [dataclasses.replace(x, traits=x.traits | predicate.traits) for x in results]
         uses = [Use.LOCAL]
         if predicate.kind is not Kind.SHARED:  # The micro-batches may take different branches.
@@ -117,7 +126,7 @@ class Analysis:
         inputs, sums = list(site.facts), self._running_sums(site) if over_rows else []
         for i in sums:
             inputs[consts + i] = either(
-                [inputs[consts + i], Fact(Kind.SUM, is_zero=True)], self.count
+                [inputs[consts + i], Fact(Kind.SUM, is_zero=True)], self.split.count
             )
         if over_rows:
             for i, x in enumerate(inputs[consts + carried :], consts + carried):
@@ -125,7 +134,7 @@ class Analysis:
         while True:
             (body,) = inner._bodies(site, "jaxpr", inputs)
             before = inputs[consts : consts + carried]
-            carry = [either(x, self.count) for x in zip(before, body.outputs, strict=False)]
+            carry = [either(x, self.split.count) for x in zip(before, body.outputs, strict=False)]
             if carry == before:
                 break
             inputs = [*inputs[:consts], *carry, *inputs[consts + carried :]]
@@ -158,7 +167,7 @@ class Analysis:
         """It runs as it is, and its results are scaled by what is known while tracing."""
         on_rows = any(x.has_rows for x in site.facts)
         uses = [x.use_as(Kind.ROWS) if on_rows else Use.WHOLE for x in site.facts]
-        used = [x.used(use, self.count) for x, use in zip(site.facts, uses, strict=True)]
+        used = [x.used(use, self.split.count) for x, use in zip(site.facts, uses, strict=True)]
         again = any(x.ratio != 1 for x in used)
         if again and has_effects(site.eqn):
             return decide(site)
@@ -168,7 +177,8 @@ class Analysis:
         for i, (x, var) in enumerate(zip(body.outputs, site.eqn.outvars, strict=True)):
             if not _can_scale(x, var) and x.has_rows:
                 counts = Trait.COUNT in x.traits & ~traits_of(inputs)
-                x = Fact(x.kind, x.traits | (Trait.UNREADABLE if counts else Trait.NONE))
+                traits = x.traits | (Trait.UNREADABLE if counts else Trait.NONE)
+                x = Fact(x.kind, traits, cause=site.eqn if counts else x.cause)
             elif not _can_scale(x, var):
                 x = Fact(Kind.UNKNOWN, x.traits, cause=site.eqn)
             elif x.ratio is not None and x.ratio != 1:
@@ -176,6 +186,13 @@ class Analysis:
             has_whole = again and x.kind in (Kind.SHARED, Kind.SUM, Kind.ROWS)
             results.append(dataclasses.replace(x, ratio=None) if has_whole else x)
         return Step(site.facts, results, uses if again else (), scales=scales)
+
+
+def _located(fact: Fact, call: Site) -> Fact:
+    """Inside one of JAX's own functions, the user's line is that of the call."""
+    if fact.cause is None or source_info_util.summarize(fact.cause.source_info):
+        return fact
+    return dataclasses.replace(fact, cause=call.eqn)
 
 
 def _length(scan: Any) -> int:

@@ -37,13 +37,19 @@ class Trait(enum.Flag):
     BATCH = enum.auto()
     OWN = enum.auto()  # Something that differs in each micro-batch: state, or a folded key.
     COUNT = enum.auto()  # A total over all micro-batches.
-    UNREADABLE = enum.auto()  # Rows that should have a whole version, and cannot.
+    NUMBERED = enum.auto()  # The micro-batch's own numbers for its rows, or random ones.
+    REARRANGED = enum.auto()  # Rows that were joined, padded or sorted, and may be cut apart again.
+    CUT = enum.auto()  # Some of the rows only. That ends if they are joined again.
+    UNREADABLE = enum.auto()  # Rows that are not the whole batch's.
     # These end where the value next meets the batch's rows.
     AVERAGE = enum.auto()  # A MIXED term.
     PICK = enum.auto()  # Particular rows.
     POSITIONS = enum.auto()  # An `arange` that has no counterpart in the whole batch.
     # This ends with the whole version.
     PER_CHANNEL = enum.auto()  # Several totals, as in BatchNorm.
+
+
+REFUSED = Trait.CUT | Trait.UNREADABLE
 
 
 class Use(enum.Enum):
@@ -64,7 +70,7 @@ class Fact:
       traits: What has gone into it.
       ratio: Its whole version over its local one, if that is known while tracing.
       is_zero: Whether both are zero, so that any ratio fits.
-      cause: The equation that made it UNKNOWN.
+      cause: The equation that made it UNKNOWN, CUT or UNREADABLE.
       whole: For a constant that differs in the whole batch, its value there.
     """
 
@@ -108,7 +114,7 @@ class Step:
       scales: For some results, what the whole version is then multiplied by.
       totals: For some results, the reduction over all micro-batches that gives the whole version.
       keys: The operands that are to be folded with the micro-batch's number.
-      is_guarded: Whether it divides by a count, which may be zero in a micro-batch.
+      guarded: An operand that is zero in an empty micro-batch, where the result is not finite.
       bodies: Its own programs, which are rewritten too if `is_entered`.
     """
 
@@ -119,13 +125,13 @@ class Step:
     scales: Mapping[int, float] = dataclasses.field(default_factory=dict)
     totals: Mapping[int, str] = dataclasses.field(default_factory=dict)
     keys: Sequence[int] = ()
-    is_guarded: bool = False
+    guarded: int | None = None
     bodies: Sequence["Body"] = ()
     is_entered: bool = False
 
     @property
     def changes_local(self) -> bool:
-        own = self.is_merged or bool(self.keys) or self.is_guarded
+        own = self.is_merged or bool(self.keys) or self.guarded is not None
         return own or any(body.changes_local for body in self.bodies)
 
 
@@ -148,7 +154,8 @@ def traits_of(facts: Iterable[Fact]) -> Trait:
 
 
 def cause_of(facts: Iterable[Fact]) -> core.JaxprEqn | None:
-    return next((x.cause for x in facts if x.kind is Kind.UNKNOWN), None)
+    causes = sorted((x for x in facts if x.cause), key=lambda x: not x.traits & REFUSED)
+    return causes[0].cause if causes else None
 
 
 def common_ratio(facts: Iterable[Fact]) -> float | None:

@@ -13,8 +13,8 @@ from jax.extend import core, source_info_util
 
 from zeropp_jax._compat import open_jaxpr
 from zeropp_jax._interpreter.primitives import shape_of, size_of
-from zeropp_jax._microbatches.facts import Step, Trait
-from zeropp_jax._microbatches.rules import Site
+from zeropp_jax._microbatches.facts import Kind, Step, Trait
+from zeropp_jax._microbatches.site import Site
 
 _DRAWS = {"random_bits", "random_gamma"}
 
@@ -38,7 +38,9 @@ def with_own_keys(site: Site, step: Step) -> Step:
     keys = [i for i in _keys(site) if not _is_own(site, i)]
     if not keys:
         return step
-    results = [dataclasses.replace(x, traits=x.traits | Trait.OWN) for x in step.results]
+    results = [
+        dataclasses.replace(x, traits=x.traits | Trait.OWN | Trait.NUMBERED) for x in step.results
+    ]
     return dataclasses.replace(step, keys=keys, results=results)
 
 
@@ -73,7 +75,7 @@ def _keys(site: Site) -> list[int]:
 
 def _is_fixed(site: Site) -> bool:
     """Whether it draws a part of the model, the same at every step, such as a fixed projection."""
-    if site.whole is None or site.in_row_loop or any(site.grown_results()):
+    if site.whole is None or site.facts[0].kind is not Kind.SHARED or any(site.grown_results()):
         return False
     return Trait.ARGUMENTS not in site.facts[0].traits and size_of(site.eqn.outvars[0]) > 1
 

@@ -12,7 +12,7 @@ from typing import Any, Self
 from jax.extend import core
 
 from zeropp_jax._compat import open_jaxpr
-from zeropp_jax._interpreter.primitives import IDENTITIES
+from zeropp_jax._interpreter.primitives import IDENTITIES, shape_of
 
 RESHAPES = IDENTITIES | {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze"}
 
@@ -40,18 +40,22 @@ class Scope:
 class Matching:
     """What the whole batch's trace has in the place of each part of a micro-batch's.
 
-    The whole one may lack some of the first results.
+    With `last_only`, only what leads to the last result is matched.
 
     Attributes:
       eqns: For each equation, the same one there, or `None`.
       operands: For each equation, what stands there for each operand, or `None`.
       outputs: The same for the results.
+      sliced: The equations with an operand that is a slice in one trace alone, as `x[:n]` is if
+        the other has no more than `n` rows.
     """
 
-    def __init__(self, part: Scope, whole: Scope | None) -> None:
+    def __init__(self, part: Scope, whole: Scope | None, last_only: bool) -> None:
         eqns, theirs = part.jaxpr.eqns, whole.jaxpr.outvars if whole else []
-        self._whole = whole
+        self._whole, theirs = whole, theirs[-1:] if last_only else theirs
         self._makers = {x: e for e in (whole.jaxpr.eqns if whole else []) for x in e.outvars}
+        self._makers |= {x: eqn for eqn in eqns for x in eqn.outvars}
+        self.sliced: set[int] = set()
         self._partners: dict[core.Var, Any] = {}
         self.eqns: list[core.JaxprEqn | None] = [None] * len(eqns)
         self.operands: list[list[Any]] = [[None] * len(eqn.invars) for eqn in eqns]
@@ -65,6 +69,9 @@ class Matching:
             options = (self._maker(x) for x in (partner, origin))
             if same := next((x for x in options if x and _is_alike(eqn, x)), None):
                 self.eqns[i], self.operands[i] = same, list(same.invars)
+                self.sliced.update(
+                    [i] if any(map(self._is_sliced, eqn.invars, same.invars)) else []
+                )
             elif eqn.primitive.name in RESHAPES and len(eqn.invars) == 1:
                 self.operands[i] = [origin]
             self._pair(eqn.invars, self.operands[i])
@@ -78,6 +85,11 @@ class Matching:
         for x, partner in zip(ours, theirs, strict=True):
             if partner is not None and not isinstance(x, core.Literal):
                 self._partners.setdefault(x, partner)
+
+    def _is_sliced(self, ours: Any, theirs: Any) -> bool:
+        makers = (self._maker(self._origin(x)) for x in (ours, theirs))
+        slices = {x is not None and x.primitive.name == "slice" for x in makers}
+        return len(slices) == 2 and shape_of(ours) != shape_of(theirs)
 
     def _maker(self, atom: Any) -> core.JaxprEqn | None:
         return None if isinstance(atom, core.Literal) else self._makers.get(atom)

@@ -116,11 +116,16 @@ class Rewrite:
 
     def _bind(self, eqn: core.JaxprEqn, step: Step, operands: list[Value]) -> list[Value]:
         local, whole = [x.local for x in operands], list(map(self.used, operands, step.uses))
-        if step.is_guarded:  # An empty micro-batch's 0 / 0 would spoil what the others add.
-            local[1] = jnp.where(local[1] == 0, jnp.ones_like(local[1]), local[1])
+        if (
+            step.guarded is not None
+        ):  # An empty micro-batch's 0 / 0 would spoil what the others add.
+            is_zero = local[step.guarded] == 0
+            local[step.guarded] = jnp.where(is_zero, 1, local[step.guarded])
         with eqn.ctx.manager:
             results = bind(eqn, whole if step.is_merged else local)
             again = bind(eqn, whole) if whole and not step.is_merged else [None] * len(results)
+        if step.guarded is not None:
+            results = [jnp.where(is_zero, 0, *results)]
         if eqn.primitive.name == "iota" and step.results[0].ratio is None:
             again = [self.split.positions(results[0], self.index)]
         pairs = zip(results, again, step.results, strict=True)

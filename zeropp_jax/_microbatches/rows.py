@@ -29,10 +29,12 @@ class _Labels:
       dims: One for each dimension.
       counts: If it holds positions, as `arange` does, the dimension that they count. Indices that
         were concatenated have an entry for each column.
+      from_weights: Whether weights went into it.
     """
 
     dims: tuple[int, ...]
     counts: tuple[int | None, ...] = (None,)
+    from_weights: bool = False
 
 
 class RowFinder:
@@ -41,22 +43,33 @@ class RowFinder:
     Args:
       jaxpr: The function, traced on the whole batch.
       consts: Its first operands.
+      weights: How many of the next ones are weights.
       known: For some of the others, by position, the dimension with the rows.
     """
 
-    def __init__(self, jaxpr: core.Jaxpr, consts: Sequence[Any], known: dict[int, int]) -> None:
+    def __init__(
+        self, jaxpr: core.Jaxpr, consts: Sequence[Any], weights: int, known: dict[int, int]
+    ) -> None:
         self._parents: list[int] = []
         self._sizes: list[int] = []
         self._constants: list[tuple[Any, _Labels]] = []
         closure = list(map(self._constant, consts))
         self._arguments = [self._fresh(shape_of(x)) for x in jaxpr.invars[len(consts) :]]
+        self._arguments[:weights] = [
+            _Labels(x.dims, from_weights=True) for x in self._arguments[:weights]
+        ]
         self._walk(jaxpr, [*closure, *self._arguments])
         self._rows, *others = (self._arguments[i].dims[dim] for i, dim in known.items())
         for other in others:
             self._join(self._rows, other)
 
     def row_dim(self, argument: int) -> int | None:
-        return next(iter(self._row_dims(self._arguments[argument])), None)
+        """Its rows may be flattened with what follows them."""
+        root, rows = self._root(self._rows), self._sizes[self._rows]
+        dims = enumerate(self._arguments[argument].dims)
+        return next(
+            (d for d, x in dims if self._root(x) == root and self._sizes[x] % rows == 0), None
+        )
 
     def closed_over(self) -> list[Any]:
         """The constants that hold data for each row."""
@@ -121,7 +134,8 @@ class RowFinder:
         elif results:
             self._line_up(eqn, operands, results)
             results[0] = _Labels(results[0].dims, _counts(eqn, operands, results[0]))
-        return results
+        from_weights = any(x.from_weights for x in operands)
+        return [dataclasses.replace(x, from_weights=from_weights) for x in results]
 
     def _enter(
         self, eqn: core.JaxprEqn, operands: list[_Labels], results: list[_Labels]
@@ -136,7 +150,7 @@ class RowFinder:
         else:
             consts, carried = scan_arity(eqn)
             start, stacks = operands[consts : consts + carried], operands[consts + carried :]
-            layers = [_Labels(x.dims[1:]) for x in stacks]
+            layers = [_Labels(x.dims[1:], from_weights=x.from_weights) for x in stacks]
             body = self._walk(params["jaxpr"], [*operands[: consts + carried], *layers])
             stacked = [x.dims[:1] for x in (*stacks, *results[carried:])]
             results = [*results[:carried], *(_Labels(x.dims[1:]) for x in results[carried:])]
@@ -157,8 +171,8 @@ class RowFinder:
             before, after = (self._starts(x.dims) for x in (operands[0], results[0]))
             for start in before.keys() & after.keys():
                 self._join(before[start], after[start])
-        elif name == "concatenate":
-            along = [x.dims[params["dimension"]] for x in operands]
+        elif name == "concatenate":  # Two inputs are two batches. Features may meet a queue.
+            along = [x.dims[params["dimension"]] for x in operands if not x.from_weights]
             for label in along:
                 self._join_all(along[:1], [label])
         elif name in ("pad", "slice", "split", "dynamic_slice"):
@@ -208,4 +222,6 @@ def _follows_from_size(x: Any, dims: list[int]) -> bool:
     """Whether NumPy may have made it from the number of rows alone, as `np.arange` does."""
     if isinstance(x, jax.Array):
         return False
-    return len(dims) > 1 or not np.diff(np.sort(np.float64(x), dims[0]), 2, dims[0]).any()
+    return len(dims) > 1 or np.allclose(
+        np.diff(np.sort(np.float64(x), dims[0]), 2, dims[0]), 0, atol=1e-5
+    )

@@ -5,12 +5,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from zeropp_jax._interpreter.primitives import CUMULATIVE, PRODUCTS, shape_of, size_of
+from zeropp_jax._interpreter.primitives import ELEMENTWISE, PRODUCTS, shape_of, size_of
 from zeropp_jax._microbatches.facts import (
+    REFUSED,
     Fact,
     Kind,
     Step,
@@ -21,6 +21,8 @@ from zeropp_jax._microbatches.facts import (
     traits_of,
 )
 from zeropp_jax._microbatches.matching import RESHAPES
+from zeropp_jax._microbatches.order import runs_along_rows, with_order
+from zeropp_jax._microbatches.site import Site, has_effects, is_inexact
 
 _ADDITIONS = {"add", "add_any", "sub"}
 _COMPARISONS = {"ge", "gt", "le", "lt"}
@@ -34,8 +36,8 @@ _LINEAR: dict[str, slice] = {
     **dict.fromkeys(RESHAPES | _ADDITIONS, slice(None)),
     **dict.fromkeys(
         """
-        concatenate cumsum neg pad pmean psum psum_invariant pvary reduce_sum rev slice split stack
-        stop_gradient tile transpose unstack
+        concatenate cumsum imag neg optimization_barrier pad psum psum_invariant pvary real
+        reduce_sum rev slice split stack stop_gradient tile transpose unstack
         """.split(),
         slice(None),
     ),
@@ -44,48 +46,9 @@ _LINEAR: dict[str, slice] = {
     "dynamic_update_slice": slice(2),
     "select_n": slice(1, None),
 }
+# The operand at whose zero an operation, or its derivative, is not finite.
+_POLES = {"div": 1, "log": 0, "pow": 0, "rsqrt": 0, "sqrt": 0}
 _UNTIL_ROWS = Trait.AVERAGE | Trait.PICK | Trait.POSITIONS
-
-
-@dataclasses.dataclass(frozen=True)
-class Site:
-    """An equation in its context.
-
-    Attributes:
-      eqn: The micro-batch's.
-      whole: The whole batch's, if one matches.
-      facts: What is known of its operands.
-      count: The number of micro-batches.
-      rows: The number of rows in one.
-      in_row_loop: Whether a scan over the rows encloses it, whose turns each see a few of them.
-    """
-
-    eqn: core.JaxprEqn
-    whole: core.JaxprEqn | None
-    facts: Sequence[Fact]
-    count: int
-    rows: int
-    in_row_loop: bool
-
-    @property
-    def name(self) -> str:
-        return self.eqn.primitive.name
-
-    def grown_operands(self) -> list[list[int]]:
-        theirs = self.whole.invars if self.whole else self.eqn.invars
-        return list(map(grown_dims, self.eqn.invars, theirs))
-
-    def grown_results(self) -> list[list[int]]:
-        theirs = self.whole.outvars if self.whole else self.eqn.outvars
-        return list(map(grown_dims, self.eqn.outvars, theirs))
-
-
-def grown_dims(ours: Any, theirs: Any) -> list[int]:
-    """The dimensions of a variable that are longer in the whole batch."""
-    if len(shape_of(ours)) != len(shape_of(theirs)):
-        return [0] if size_of(ours) != size_of(theirs) else []
-    sizes = enumerate(zip(shape_of(ours), shape_of(theirs), strict=True))
-    return [dim for dim, (a, b) in sizes if a != b]
 
 
 def decide(site: Site) -> Step:
@@ -112,16 +75,18 @@ def _on_rows(site: Site) -> Step:
         return _positions(site)
     indices = _row_indices(site)
     data = [(x, site.eqn.invars[i]) for i, x in enumerate(facts) if i not in indices]
-    traits = traits_of(facts) & ~_UNTIL_ROWS
+    traits = with_order(site, traits_of(facts) & ~_UNTIL_ROWS)
 
-    if max(map(len, site.grown_results()), default=0) > 1 or _runs_along_rows(site):
+    if max(map(len, site.grown_results()), default=0) > 1 or runs_along_rows(site):
         return _local(site, Kind.MIXED_ROWS, traits)
-    if name in PRODUCTS and any(x.kind is Kind.SHARED and x.ratio == 1 for x in facts):
+    if name in PRODUCTS and any(x.kind is Kind.MIXED_ROWS for x in facts):
+        return _local(site, Kind.ROWS, traits)  # As after a router, these are rows like any others.
+    if name in PRODUCTS and any(x.kind is Kind.SHARED and Trait.WEIGHTS in x.traits for x in facts):
         return _layer(site, traits)
     if any(x.kind is Kind.MIXED_ROWS or _is_divisor(x, var) for x, var in data):
         return _local(site, Kind.MIXED_ROWS, traits)
     if name.startswith("random_"):
-        return _local(site, Kind.ROWS, traits)
+        return _local(site, Kind.ROWS, traits | Trait.NUMBERED)
     positions = [Trait.POSITIONS in x.traits for x in facts if x.has_rows]
     if positions and all(positions):
         limits = (x.traits for x in facts if x.kind is Kind.SHARED and name in _COMPARISONS)
@@ -139,19 +104,16 @@ def _positions(site: Site) -> Step:
     """An `arange` over the rows numbers them as the whole batch does."""
     (grown,), dim = site.grown_results(), site.eqn.params["dimension"]
     if len(grown) > 1:
-        return _local(site, Kind.MIXED_ROWS)
+        return _local(site, Kind.MIXED_ROWS, Trait.NUMBERED)
     if grown != [dim]:
         return _local(site, Kind.ROWS)
-    if shape_of(site.eqn.outvars[0])[dim] != site.rows:
-        return _local(site, Kind.ROWS, Trait.POSITIONS)
-    return Step((), [Fact(Kind.ROWS, ratio=None)])
+    if shape_of(site.eqn.outvars[0])[dim] != site.split.part_rows:
+        return _local(site, Kind.ROWS, Trait.NUMBERED | Trait.POSITIONS)
+    return Step((), [Fact(Kind.ROWS, Trait.NUMBERED, ratio=None)])
 
 
 def _layer(site: Site, traits: Trait) -> Step:
-    """A product with a weight has one version, so that the model runs once.
-
-    What has mixed rows before it, as a router does, does not change how the loss adds them up.
-    """
+    """A product with a weight has one version, so that the model runs once."""
     uses = [x.use_as(Kind.ROWS) for x in site.facts]
     differs = any(x.used(use, 1).ratio != 1 for x, use in zip(site.facts, uses, strict=True))
     step = _local(site, Kind.ROWS, traits)
@@ -168,12 +130,6 @@ def _row_indices(site: Site) -> range:
     return indices if indexes and site.facts[0].kind is not Kind.SHARED else range(0)
 
 
-def _runs_along_rows(site: Site) -> bool:
-    if site.name not in CUMULATIVE | {"sort"}:
-        return False
-    return site.eqn.params.get("axis", site.eqn.params.get("dimension")) in site.grown_results()[0]
-
-
 def _is_divisor(fact: Fact, var: Any) -> bool:
     """Whether it is one number that is summed over these rows, which it may thus normalize."""
     is_extreme = fact.cause is not None and fact.cause.primitive.name in _EXTREMES
@@ -186,7 +142,11 @@ def _over_rows(site: Site) -> Step:
     facts, name, traits = site.facts, site.name, traits_of(site.facts) & ~Trait.POSITIONS
     is_number = all(size_of(x) == 1 for x in site.eqn.outvars)
     mixes = max(map(len, site.grown_operands())) > 1 or Kind.MIXED_ROWS in (x.kind for x in facts)
-    picks = name == "pad" or (name in _PICKS and Trait.BATCH not in traits_of(facts[1:]))
+    by_position = name in _PICKS and Trait.NUMBERED not in traits_of(facts[1:])
+    picks = (
+        by_position or name == "pad" or name in ELEMENTWISE
+    )  # That meets a fixed number of rows.
+    traits |= Trait.NUMBERED | Trait.REARRANGED if name == "top_k" else Trait.NONE
     if picks and (is_number or not mixes):
         return _local(site, Kind.UNKNOWN, traits | Trait.PICK)
     if mixes:
@@ -256,14 +216,13 @@ def _local(site: Site, kind: Kind, traits: Trait | None = None) -> Step:
     traits = traits_of(site.facts) if traits is None else traits
     if has_effects(site.eqn):  # It cannot run ahead, as counts do.
         traits |= Trait.WEIGHTS | Trait.ARGUMENTS
-    cause = (cause_of(site.facts) or site.eqn) if kind is Kind.UNKNOWN else None
-    result = Fact(kind, traits & ~Trait.PER_CHANNEL, cause=cause)
-    return Step(site.facts, [result] * len(site.eqn.outvars), is_guarded=_divides_by_count(site))
+    result = Fact(kind, traits & ~Trait.PER_CHANNEL, cause=_cause(site, kind, traits))
+    return Step(site.facts, [result] * len(site.eqn.outvars), guarded=_pole(site))
 
 
 def _step(site: Site, kind: Kind, uses: Sequence[Use], traits: Trait | None = None) -> Step:
     """The results' whole versions come from the same equation."""
-    used = [x.used(use, site.count) for x, use in zip(site.facts, uses, strict=True)]
+    used = [x.used(use, site.split.count) for x, use in zip(site.facts, uses, strict=True)]
     is_zero = site.name in RESHAPES and all(x.is_zero for x in used)
     traits = traits_of(used) if traits is None else traits
     if has_effects(site.eqn):
@@ -272,9 +231,9 @@ def _step(site: Site, kind: Kind, uses: Sequence[Use], traits: Trait | None = No
         step = _local(site, kind, traits)
         results = [dataclasses.replace(x, is_zero=is_zero) for x in step.results]
         return dataclasses.replace(step, results=results)
-    result = Fact(kind, traits, _ratio(site, used))
+    result = Fact(kind, traits, _ratio(site, used), cause=_cause(site, kind, traits))
     results = [result] * len(site.eqn.outvars)
-    return Step(site.facts, results, uses, is_guarded=_divides_by_count(site))
+    return Step(site.facts, results, uses, guarded=_pole(site))
 
 
 def _ratio(site: Site, operands: Sequence[Fact]) -> float | None:
@@ -290,16 +249,17 @@ def _ratio(site: Site, operands: Sequence[Fact]) -> float | None:
     return common_ratio(operands[i] for i in terms) if all(x == 1 for x in others) else None
 
 
-def has_effects(eqn: core.JaxprEqn) -> bool:
-    """Whether running it twice would show. A collective's effect only names its axes."""
-    return any(type(x).__name__ != "NamedAxisEffect" for x in eqn.effects)
+def _cause(site: Site, kind: Kind, traits: Trait) -> core.JaxprEqn | None:
+    if traits & REFUSED & ~traits_of(site.facts):
+        return site.eqn
+    return (cause_of(site.facts) or site.eqn) if kind is Kind.UNKNOWN or traits & REFUSED else None
 
 
-def is_inexact(var: Any) -> bool:
-    return jnp.issubdtype(var.aval.dtype, jnp.inexact)
-
-
-def _divides_by_count(site: Site) -> bool:
-    if site.name != "div":
-        return False
-    return site.facts[1].kind is Kind.SHARED and Trait.COUNT in site.facts[1].traits
+def _pole(site: Site) -> int | None:
+    """The operand that may be zero in an empty micro-batch, and must not be."""
+    operand = _POLES.get(site.name)
+    if operand is None or site.facts[operand].has_rows:
+        return None
+    fact = site.facts[operand]
+    source = Trait.COUNT if fact.kind is Kind.SHARED else Trait.BATCH
+    return operand if source in fact.traits else None

@@ -39,12 +39,21 @@ class Split:
     count: int
     rows: int
 
+    @property
+    def part_rows(self) -> int:
+        return self.rows // self.count
+
+    @property
+    def device_rows(self) -> int:
+        """One device's consecutive rows in a micro-batch."""
+        return self.part_rows // self.grid.size
+
     def cut(self, x: Any, dim: int | None) -> jax.Array | None:
         """An array's parts along a new first axis, on Auto axes. `None` if it has no rows."""
         if dim is None:
             return None
         grid, before, after = self.grid, x.shape[:dim], x.shape[dim + 1 :]
-        size = self.rows // self.count
+        size = x.shape[dim] // self.count
         with automatic(grid):
             x = untyped(grid, jnp.asarray(x))
             x = x.reshape(*before, grid.size, self.count, size // grid.size, *after)
@@ -55,14 +64,14 @@ class Split:
         """The type of one of those parts, on the user's axes."""
         if dim is None:
             return x
-        shape = *x.shape[:dim], self.rows // self.count, *x.shape[dim + 1 :]
+        shape = *x.shape[:dim], x.shape[dim] // self.count, *x.shape[dim + 1 :]
         spec = only(self.grid.rows(dim), self.grid.mesh.explicit_axes)
         sharding = self.grid.sharding(spec) if is_explicit(self.grid) else None
         return jax.ShapeDtypeStruct(shape, jax.typeof(x).dtype, sharding=sharding)
 
     def positions(self, own: jax.Array, index: jax.Array) -> jax.Array:
         """Where the rows with these numbers in a micro-batch are in the whole batch."""
-        size = self.rows // self.count // self.grid.size
+        size = self.device_rows
         device, row = jnp.divmod(own.astype(index.dtype), size)
         return ((device * self.count + index) * size + row).astype(own.dtype)
 

@@ -12,7 +12,7 @@ from jax.extend import core, source_info_util
 from zeropp_jax._arguments import Arguments
 from zeropp_jax._interpreter import Trace
 from zeropp_jax._microbatches.analysis import Analysis
-from zeropp_jax._microbatches.facts import Body, Fact, Kind, Trait
+from zeropp_jax._microbatches.facts import REFUSED, Body, Fact, Kind, Trait
 from zeropp_jax._microbatches.keys import is_typed_key
 from zeropp_jax._microbatches.matching import Scope
 from zeropp_jax._microbatches.rewrite import Rewrite, Total, Value, totals_of
@@ -109,7 +109,7 @@ class Microbatch:
         return Trace.of(self._grid, self._function, self._weights, *self.arguments())
 
     def _trace_both(self) -> tuple[Trace, Trace | None]:
-        """The function on a micro-batch, and its loss on the whole batch, if it runs on that.
+        """The function on a micro-batch, and on the whole batch, if it runs on that.
 
         The micro-batch comes last, since `Arguments` describes the last call.
         """
@@ -127,7 +127,7 @@ class Microbatch:
             return part, None
         self._find_rows(whole)
         try:
-            return self._trace_part(), whole.only([len(whole.is_new) - 1])
+            return self._trace_part(), whole
         except Exception as error:
             raise ValueError(
                 f"The loss runs on the whole batch, but not on one of {self._options.count} "
@@ -138,19 +138,23 @@ class Microbatch:
     def _find_rows(self, whole: Trace) -> None:
         first = len(self._weights)
         known = {first + i: dim for i, dim in enumerate(self.dims) if dim is not None}
-        finder = RowFinder(whole.jaxpr, whole.closure, known)
+        finder = RowFinder(whole.jaxpr, whole.closure, first, known)
         if found := leaf_types(finder.closed_over()):
             raise ValueError(
                 f"The loss closes over an array of {found[0]} that has an entry for "
                 "each row, and microbatches cannot split it. Pass it as an argument."
             )
+        carried = [False] * len(self._given.batch) + whole.is_new[-1 - len(self._given.rest) : -1]
         for i, is_plain in enumerate(self._is_plain):
-            if is_plain and self.dims[i] is None:
+            if is_plain and self.dims[i] is None and not carried[i]:
                 self.dims[i] = finder.row_dim(first + i)
 
     def _analyse(self, whole: Trace | None) -> Body:
+        state = len(self.targets) - len(self._given.rest)
+
         def own(target: Target) -> Trait:
-            return Trait.ARGUMENTS | (Trait.OWN if target in self.targets else Trait.NONE)
+            """NNX counts its draws. What `microbatch_carry` returns need not have changed."""
+            return Trait.ARGUMENTS | (Trait.OWN if target in self.targets[:state] else Trait.NONE)
 
         facts = [
             Fact(traits=Trait.WEIGHTS | own(("weights", i))) for i in range(len(self._weights))
@@ -161,15 +165,12 @@ class Microbatch:
                 facts.append(Fact(Kind.ROWS, Trait.ARGUMENTS | Trait.BATCH))
             else:
                 facts.append(Fact(traits=own(("rest", i)) | (Trait.OWN if is_key else Trait.NONE)))
-        analysis = Analysis(self.split.count, self.split.rows // self.split.count, self._adds_up)
+        analysis = Analysis(self.split, self._adds_up)
         scope = Scope.of(self.trace.jaxpr, self.trace.closure)
-        body = analysis.walk(scope, Scope.of(whole.jaxpr, whole.closure) if whole else None, facts)
+        theirs = Scope.of(whole.jaxpr, whole.closure) if whole else None
+        body = analysis.walk(scope, theirs, facts, last_only=True)
         loss = body.outputs[-1]
-        if self._adds_up and Trait.UNREADABLE in loss.traits:
-            raise _unreadable(
-                "it masks a flattened batch by position, or counts inside a custom rule"
-            )
-        if self._adds_up and loss.kind > Kind.SUM:
+        if self._adds_up and (loss.kind > Kind.SUM or loss.traits & REFUSED):
             raise _unreadable(_through(loss.cause))
         return body
 
@@ -228,12 +229,13 @@ def _through(eqn: core.JaxprEqn | None) -> str:
     if eqn is None:
         return "its operations change with the number of rows"
     place = source_info_util.summarize(eqn.source_info)
-    return f"it goes through {eqn.primitive.name}{f' at {place}' if place else ''}"
+    return f"it goes through {eqn.params.get('name', eqn.primitive.name)}{place and f' at {place}'}"
 
 
 def _unreadable(cause: str) -> ValueError:
     return ValueError(
         f"microbatches cannot give the whole batch's loss, since {cause}. That takes sums over the "
-        "rows, each scaled by constants or by counts that the parameters do not affect. "
+        "rows, each scaled by constants or by counts that the parameters do not affect, and no "
+        "rows that are taken by their place in the batch. "
         f"{_AVERAGE_INSTEAD}"
     )
