@@ -362,7 +362,7 @@ def picked(labels):
         (lambda p, b: losses(p, b)[b["y"][:, 0]].mean(), "goes through gather"),
         (lambda p, b: losses(p, b).at[:2].set(0).mean(), "goes through scatter"),
         (lambda p, b: losses(p, b).sum(1) @ p["v"].ravel()[: len(b["x"])], "goes through slice"),
-        (lambda p, b: jnp.median(losses(p, b)), "goes through gather"),
+        (lambda p, b: jnp.median(losses(p, b)), "goes through median at"),
         (lambda p, b: losses(p, b).ravel() @ (jnp.arange(b["y"].size) < b["n"]), "goes through lt"),
         (lambda p, b: fused(lambda x, m: x / m.sum())(p, b).sum(), "goes through custom_vjp_call"),
         (lambda p, b: jnp.mean(losses(p, b), where=losses(p, b) > 3), "goes through div"),
