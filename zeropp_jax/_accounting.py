@@ -16,13 +16,13 @@ from zeropp_jax._codec import Codec, difference_codec
 from zeropp_jax._flags import ELEMENTS
 from zeropp_jax._footprint import copy_bytes, shard_bytes, sink_bytes
 from zeropp_jax._graph import Graph
-from zeropp_jax._hops import Level, Route
 from zeropp_jax._interpreter import received_bytes
 from zeropp_jax._masters import is_narrow
 from zeropp_jax._microbatches import Microbatches
 from zeropp_jax._plan import Plan
 from zeropp_jax._report import LeafReport, Report
 from zeropp_jax._roles import Role
+from zeropp_jax._route import Level, Route
 from zeropp_jax._routing import is_small
 from zeropp_jax._tree import PyTree, split_arrays
 from zeropp_jax._wire import Packed

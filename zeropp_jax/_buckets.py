@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from zeropp_jax._hops import Level, Route, encode_copy, encode_shard, gather, reduce
+from zeropp_jax._hops import encode_copy, encode_shard, gather, reduce
 from zeropp_jax._layout import Layout
+from zeropp_jax._route import Level, Route
 from zeropp_jax._wire import Plain
 
 

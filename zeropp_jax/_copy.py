@@ -12,11 +12,12 @@ from jax.extend.core import get_opaque_trace_state
 
 from zeropp_jax._codec import Codec
 from zeropp_jax._explicit import run_automatically, run_compiled
-from zeropp_jax._hops import Level, Route, encode_shard, gather, make_route
+from zeropp_jax._hops import encode_shard, gather
 from zeropp_jax._interpreter.traffic import HEALING
 from zeropp_jax._layout import Layout
 from zeropp_jax._plan import Plan
 from zeropp_jax._roles import Role
+from zeropp_jax._route import Level, Route, make_route
 from zeropp_jax._state import NamedLeaf, examine
 from zeropp_jax._sums import checksums
 from zeropp_jax._tree import PyTree

@@ -17,9 +17,10 @@ from pallas_kernels._format import DTYPES
 from zeropp_jax import _copy
 from zeropp_jax._codec import Codec, difference_codec
 from zeropp_jax._copy import WeightCopy
-from zeropp_jax._hops import Level, Route, encode_shard, gather, gather_encoded
+from zeropp_jax._hops import encode_shard, gather, gather_encoded
 from zeropp_jax._plan import Plan
 from zeropp_jax._roles import Role
+from zeropp_jax._route import Level, Route
 from zeropp_jax._state import NamedLeaf, examine
 from zeropp_jax._sums import checksums, sums
 from zeropp_jax._tree import PyTree

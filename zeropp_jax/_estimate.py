@@ -16,10 +16,11 @@ from jax.sharding import AbstractMesh
 from zeropp_jax._codec import DIFFERENCE_RECIPES
 from zeropp_jax._differences import difference_route
 from zeropp_jax._footprint import copy_bytes, shard_bytes, sink_bytes
-from zeropp_jax._hops import Level, Route, returning
+from zeropp_jax._hops import returning
 from zeropp_jax._interpreter import Usage
 from zeropp_jax._plan import Plan
 from zeropp_jax._roles import Role
+from zeropp_jax._route import Level, Route
 from zeropp_jax._routing import choose_route
 from zeropp_jax._wire import payload_bytes
 

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from zeropp_jax._copy import copy_layout
-from zeropp_jax._hops import Level, Route
 from zeropp_jax._layout import Layout
 from zeropp_jax._plan import Plan
+from zeropp_jax._route import Level, Route
 
 
 def shard_bytes(layout: Layout, array: Any) -> int:

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 
 from zeropp_jax import _copy
 from zeropp_jax._explicit import is_explicit
-from zeropp_jax._hops import Level, Route
 from zeropp_jax._interpreter import Casts, Timing, Trace, Usage
 from zeropp_jax._layout import Layout
 from zeropp_jax._placement import ruled
 from zeropp_jax._plan import Plan
 from zeropp_jax._roles import Role
+from zeropp_jax._route import Level, Route
 from zeropp_jax._routing import choose_route, choose_timing
 from zeropp_jax._state import NamedLeaf
 from zeropp_jax._wire import Plain

@@ -5,11 +5,11 @@ import math
 from typing import Any
 
 from zeropp_jax import _flags
-from zeropp_jax._hops import Level, Route, make_route
 from zeropp_jax._interpreter import Timing, Usage
 from zeropp_jax._layout import Layout
 from zeropp_jax._plan import Plan
 from zeropp_jax._roles import CAST, Role
+from zeropp_jax._route import Level, Route, make_route
 
 
 def is_small(plan: Plan, leaf: Any, usage: Usage) -> bool:

@@ -27,8 +27,9 @@ from jax.typing import DTypeLike
 from zeropp_jax import _codec, _flags
 from zeropp_jax._codec import WEIGHT_RECIPE, Codec, CodecPair
 from zeropp_jax._grid import Axes, Grid
-from zeropp_jax._hops import Level, Route, encode_shard, gather, make_route, reduce
+from zeropp_jax._hops import encode_shard, gather, reduce
 from zeropp_jax._layout import Layout
+from zeropp_jax._route import Level, Route, make_route
 
 __all__ = ["all_gather", "reduce_gradients", "reduce_scatter"]
 

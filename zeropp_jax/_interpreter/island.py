@@ -13,7 +13,6 @@ from jax.sharding import PartitionSpec
 
 from zeropp_jax._compat import open_jaxpr
 from zeropp_jax._grid import Grid
-from zeropp_jax._hops import Level, Route
 from zeropp_jax._interpreter.actions import Island
 from zeropp_jax._interpreter.expression import Expression, Recipe, linearize
 from zeropp_jax._interpreter.operation import Operation
@@ -21,6 +20,7 @@ from zeropp_jax._interpreter.parts import fetch, with_sink
 from zeropp_jax._interpreter.primitives import shape_of
 from zeropp_jax._interpreter.reach import reach
 from zeropp_jax._interpreter.weight import Weight, own_value
+from zeropp_jax._route import Level, Route
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from zeropp_jax import _buckets, _convoy
-from zeropp_jax._hops import Level, Route, encode_copy, encode_shard, gather, gather_encoded, reduce
+from zeropp_jax._hops import encode_copy, encode_shard, gather, gather_encoded, reduce
+from zeropp_jax._route import Level, Route
 
 Routes = tuple[Route, ...]
 

@@ -10,7 +10,6 @@ from jax.sharding import PartitionSpec
 from zeropp_jax import _checkify
 from zeropp_jax._explicit import automatic, is_explicit, typed, untyped
 from zeropp_jax._grid import Grid
-from zeropp_jax._hops import Route
 from zeropp_jax._interpreter.actions import Bind
 from zeropp_jax._interpreter.analysis import Analysis
 from zeropp_jax._interpreter.batch import Origin, Rows, row_dim
@@ -21,6 +20,7 @@ from zeropp_jax._interpreter.ledger import Ledger
 from zeropp_jax._interpreter.trace import Trace
 from zeropp_jax._interpreter.usage import summarize
 from zeropp_jax._interpreter.weight import Timing, Weight, ready_together
+from zeropp_jax._route import Route
 
 
 class Program:

@@ -12,10 +12,10 @@ from typing import Any
 import jax
 
 from zeropp_jax import _convoy
-from zeropp_jax._hops import Level, Route
 from zeropp_jax._interpreter import parts
 from zeropp_jax._interpreter.ties import hold, tie, tie_backward
 from zeropp_jax._interpreter.weight import Weight, own_value
+from zeropp_jax._route import Level, Route
 
 
 @dataclasses.dataclass(frozen=True)

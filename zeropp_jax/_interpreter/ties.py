@@ -17,8 +17,9 @@ from jax.interpreters import ad, batching, mlir
 
 from zeropp_jax import _convoy
 from zeropp_jax._compat import register_dce
-from zeropp_jax._hops import Level, exchange_across, leave_node, own_reach, sum_arrivals
+from zeropp_jax._hops import exchange_across, leave_node, own_reach, sum_arrivals
 from zeropp_jax._interpreter import parts
+from zeropp_jax._route import Level
 
 Arrays = list[jax.Array]
 

@@ -17,9 +17,9 @@ from jax import lax
 
 from zeropp_jax import _buckets
 from zeropp_jax._grid import Grid
-from zeropp_jax._hops import Level, Route
 from zeropp_jax._interpreter import parts
 from zeropp_jax._layout import merge_dim
+from zeropp_jax._route import Level, Route
 
 
 class Timing(enum.Enum):
