@@ -48,7 +48,10 @@ def test_the_compiled_kernels_match_numpy(compile_kernel, name):
 
 
 @pytest.mark.parametrize("bits", BITS)
-@pytest.mark.parametrize("block_size", BLOCK_SIZES)
+@pytest.mark.parametrize(
+    "block_size",
+    [x if x in (128, 256, 4096) else pytest.param(x, marks=pytest.mark.slow) for x in BLOCK_SIZES],
+)
 def test_every_format_compiles_without_spills_and_matches_numpy(compile_kernel, block_size, bits):
     verify(compile_kernel, codec_cases.of_format(block_size, bits))
 

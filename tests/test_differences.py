@@ -342,11 +342,12 @@ def test_an_nnx_module():
     ("bits", "options", "microbatches", "want", "most"),
     [
         (4, {}, 1, 4.125 + 4.25, 8.8),
-        pytest.param(2, {}, 4, 2.5 + 4.25, 7.2, marks=slow),
-        pytest.param(4, dict(stage=1, secondary_partition=False), 1, 4.125 + 4.25, 8.8, marks=slow),
+        (2, {}, 4, 2.5 + 4.25, 7.2),
+        (4, dict(stage=1, secondary_partition=False), 1, 4.125 + 4.25, 8.8),
     ],
     ids=str,
 )
+@slow
 def test_cross_node_traffic_in_the_compiled_step(bits, options, microbatches, want, most):
     zero = zpp.Zero.plus_plus(mesh_of(), compute_dtype=jnp.bfloat16, strict=True, **options)
     model, tokens = GPT(width=256, context=64, remat=True), jax.ShapeDtypeStruct((32, 9), jnp.int32)

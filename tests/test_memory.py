@@ -21,7 +21,14 @@ def share(x):
     return max(shard.data.size for shard in x.addressable_shards) / x.size
 
 
-@pytest.mark.parametrize(("mesh", "stage"), [("2x4", 1), ("8x1", 2), ("3x2", 3), ("1x8", 3)])
+@pytest.mark.parametrize(
+    ("mesh", "stage"),
+    [
+        ("2x4", 1),
+        ("3x2", 3),
+        *(pytest.param(*x, marks=pytest.mark.slow) for x in [("8x1", 2), ("1x8", 3)]),
+    ],
+)
 def test_parameters_and_optimizer_state_are_born_sharded(mesh, stage):
     zero, model = zpp.Zero(mesh_of(mesh), stage=stage), GPT(width=48, layers=1)
     params = zero.init(model.init, jax.random.key(0), TOKENS)

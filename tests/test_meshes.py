@@ -79,7 +79,7 @@ def test_a_tensor_parallel_axis_is_exact_and_keeps_the_users_sharding(explicit, 
         assert "model" not in str(tree["first"].sharding.spec)
 
 
-@pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.parametrize("explicit", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("make", [zpp.Zero, zpp.Zero.plus_plus])
 def test_a_tensor_parallel_axis_adds_no_cross_node_bytes(make, explicit):
     def cross_node(zero, params):
@@ -153,7 +153,7 @@ def test_a_split_that_the_plan_cannot_know_or_make_is_refused():
         zero.shard_params({"w": nn.Partitioned(np.ones((3, 8)), ("model", None))})
 
 
-@pytest.mark.parametrize("in_context", [False, True])
+@pytest.mark.parametrize("in_context", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_single_device_code_runs_on_jaxs_default_mesh(in_context):
     mesh = jax.make_mesh((2, 4), ROWS, (jax.sharding.AxisType.Explicit,) * 2)
     zero = zpp.Zero(mesh, secondary_partition=True, min_shard_size=512, strict=True)

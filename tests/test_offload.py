@@ -152,7 +152,11 @@ def test_training_with_hpz_a_frozen_leaf_and_donation():
 
 @pytest.mark.parametrize(
     ("local_size", "scan", "scaled"),
-    [(1, False, False), pytest.param(8, True, False, marks=pytest.mark.slow), (8, True, True)],
+    [
+        (1, False, False),
+        pytest.param(8, True, False, marks=pytest.mark.slow),
+        pytest.param(8, True, True, marks=pytest.mark.slow),
+    ],
 )
 def test_a_gpu_keeps_the_state_on_the_host(h100s, local_size, scan, scaled):
     zero = zpp.Zero(zpp.make_mesh(local_size, h100s[:local_size]), compute_dtype=jnp.bfloat16)

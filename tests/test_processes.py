@@ -88,6 +88,7 @@ def test_an_exception_ends_the_peer_that_waits_in_a_collective(tmp_path):
     assert stderr.endswith("node1 failed first: exit status 1 (RuntimeError: out of data)\n")
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_named_and_not_the_peer_that_it_takes_along(tmp_path):
     done = launch(tmp_path, ["--simulate", "2x1"], "vanish")
     assert done.returncode == 137

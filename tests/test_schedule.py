@@ -70,6 +70,7 @@ def transformer(h100s):
     return compiled, kernels, zero.report(model.loss, params, tokens)
 
 
+@pytest.mark.slow
 def test_a_transformer_calls_the_kernels_and_sends_what_the_report_says(transformer):
     compiled, kernels, report = transformer
     assert (report.nodes, report.local_size, report.backend) == (2, 8, "mosaic_gpu")
@@ -80,6 +81,7 @@ def test_a_transformer_calls_the_kernels_and_sends_what_the_report_says(transfor
     assert bits == pytest.approx(report.cross_node_bits_per_parameter, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_transformer_hides_80_percent_and_holds_at_most_three_layers(transformer):
     read = overlap.Schedule(transformer[0], 8)
     assert read.hidden_share("cross_node") >= 0.8

@@ -56,8 +56,11 @@ def test_each_option_sends_what_arithmetic_says(options, want):
     ("mesh", "model"),
     [
         ("2x4", dict(remat=True)),
-        ("2x4", dict(scan=False, vocabulary=8000)),  # Mostly the tied embedding.
-        ("3x2", dict(layers=2)),  # Nothing that three nodes divide.
+        # Mostly the tied embedding.
+        pytest.param("2x4", dict(scan=False, vocabulary=8000), marks=pytest.mark.slow),
+        pytest.param(
+            "3x2", dict(layers=2), marks=pytest.mark.slow
+        ),  # Nothing that three nodes divide.
         pytest.param("3x2", dict(layers=3, remat=True), marks=pytest.mark.slow),  # Only the layers.
         pytest.param("8x1", dict(layers=2), marks=pytest.mark.slow),
     ],
