@@ -160,6 +160,9 @@ def test_a_frozen_leaf_that_is_cast_to_float32_is_not_rounded(use, mesh, options
     found = np.sort(np.reshape(np.asarray(cosines), (8, 16)), axis=0)
     np.testing.assert_allclose(found, np.sort(np.cos(POSITIONS * FREQUENCIES), axis=0), atol=1e-3)
     assert value.dtype == jnp.bfloat16
+    if copied and options.get("min_shard_size") != 0:
+        report = zero.report(loss, params, POSITIONS, trainable=mask, weight_copy=copy)
+        assert report.leaves[0].note.startswith("frozen, with a lasting copy")
 
 
 def test_a_trained_leaf_is_rounded_as_its_frozen_equal_is():

@@ -31,7 +31,7 @@ class WeightCopy:
     """Weights in their compute dtype, whole in each node. `Zero.init_weight_copy` makes one.
 
     Attributes:
-      values: The copies, by path, in their own shapes.
+      values: The copies, by path, in their own shapes. A small frozen leaf keeps its dtype.
       error: The relative L2 distance from the cast masters that the last refresh left, over the
         leaves whose differences are quantized.
       stale: Whether that refresh found a leaf too far from its master, and so sent it exactly.
@@ -77,7 +77,7 @@ def init_weight_copy(
     if not frozen + trained:
         raise ValueError(f"trainable={trainable!r} leaves no weight frozen, so none can be copied.")
     masters = {path: x for path, x, _ in frozen + trained}
-    dtypes = {path: plan._compute_dtype_of(x, role, path) for path, x, role in frozen + trained}
+    dtypes = {leaf.path: _dtype_of(plan, leaf) for leaf in frozen + trained}
     settings = tuple(path for path, *_ in trained), include_trained
 
     def copy(masters: Arrays) -> WeightCopy:
@@ -87,6 +87,13 @@ def init_weight_copy(
 
     shapes = WeightCopy(masters, 0, 0, dict.fromkeys(masters, 0), *settings)
     return run_compiled(plan._grid, copy, specs_of(plan, shapes), masters)
+
+
+def _dtype_of(plan: Plan, leaf: NamedLeaf) -> jnp.dtype:
+    """A small frozen leaf stays float32, since the function may cast it straight back."""
+    path, x, role = leaf
+    is_kept = role is Role.FROZEN and x.size < plan.min_shard_size and x.dtype == jnp.float32
+    return x.dtype if is_kept else plan._compute_dtype_of(x, role, path)
 
 
 def specs_of(plan: Plan, copy: WeightCopy) -> WeightCopy:
@@ -231,7 +238,9 @@ def check_leaf(plan: Plan, name: str, copy: WeightCopy, leaf: NamedLeaf) -> None
     path, x, role = leaf
     held, dtype = copy.values.get(path), plan._compute_dtype_of(x, role, path)
     trained = role is Role.TRAINED
-    fits = held is not None and (held.shape, held.dtype) == (x.shape, dtype)
+    fits = (
+        held is not None and held.shape == x.shape and held.dtype in (dtype, _dtype_of(plan, leaf))
+    )
     if not fits or (trained and path not in copy._refreshed):
         raise ValueError(
             f"{name} lacks the {'trained' if trained else 'frozen'} leaf {path}, as "

@@ -60,13 +60,15 @@ class Leaf:
 
 def leaves_of(plan: Plan, weights: Sequence[NamedLeaf], copy: Any) -> list[Leaf]:
     copies = {} if copy is None else _copy.read_copy(plan, copy, weights)
-    leaves, twins = [], _copy.twins(plan, weights, copies)
-    for path, x, role in weights:
-        leaf = Leaf(path, x, role, copies.get(path), plan._layout(path, x), twin=path in twins)
-        if leaf.is_replaced:
-            leaf = dataclasses.replace(leaf, layout=_copy.copy_layout(plan, leaf.layout))
-        leaves.append(leaf)
-    return leaves
+    twins = _copy.twins(plan, weights, copies)
+    return [_leaf(plan, x, copies.get(x.path), twin=x.path in twins) for x in weights]
+
+
+def _leaf(plan: Plan, weight: NamedLeaf | Leaf, copy: Any, **flags: Any) -> Leaf:
+    path, x = weight.path, weight.array
+    leaf = Leaf(path, x, weight.role, copy, plan._layout(path, x), **flags)
+    layout = _copy.copy_layout(plan, leaf.layout) if leaf.is_replaced else leaf.layout
+    return dataclasses.replace(leaf, layout=layout)
 
 
 def type_of(plan: Plan, leaf: Leaf) -> jax.ShapeDtypeStruct:
@@ -99,10 +101,14 @@ def kept_in_float32(plan: Plan, leaves: Sequence[Leaf], trace: Trace) -> dict[in
     found = {i: leaves[i] for i in small | casts.elementwise}
     shapes = {x.array.shape for x in found.values() if x.role is Role.FROZEN}
     return {
-        i: Leaf(x.path, x.array, x.role, None, plan._layout(x.path, x.array), keeps_float32=True)
+        i: _leaf(plan, x, _if_float32(x.copy), keeps_float32=True)
         for i, x in found.items()
         if x.array.shape in shapes
     }
+
+
+def _if_float32(copy: jax.Array | None) -> jax.Array | None:
+    return copy if copy is not None and copy.dtype == jnp.float32 else None
 
 
 def routed(

@@ -84,7 +84,7 @@ class Program:
                 master, dtype = untyped(grid, master), self._dtypes[position]
                 if route is not None and route.sink is not None:
                     master = _first_order(master)
-                copy = untyped(grid, copy) if route and route.copy else None
+                copy = untyped(grid, copy).astype(dtype) if route and route.copy else None
                 weights.append(Weight(master, None, None, dtype, route, copy, timing=timing))
             return ready_together(weights)
 
