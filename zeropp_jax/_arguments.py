@@ -21,6 +21,7 @@ from zeropp_jax._tree import (
     entries,
     is_array,
     is_equinox,
+    is_inexact,
     leaf_types,
     named_arrays,
     split_arrays,
@@ -159,7 +160,7 @@ class Arguments:
         """
         if all(x is None for x in state):
             return list(state)
-        is_finite = all_finite([x for x in losses if jnp.ndim(x) == 0 and _is_inexact(x)])
+        is_finite = all_finite([x for x in losses if jnp.ndim(x) == 0 and is_inexact(x)])
         sources = {"weights": [x.array for x in self.weights], "rest": self.rest}
         olds = {
             id(x): y for k, xs in self._inputs.items() for x, y in zip(xs, sources[k], strict=True)
@@ -167,7 +168,7 @@ class Arguments:
 
         def chosen(new: Any, replaced: Any, owner: Any) -> Any:
             old = None if new is None or replaced is None else olds[id(replaced)]
-            if old is None or not _is_inexact(new) or leaf_types(old) != leaf_types(new):
+            if old is None or not is_inexact(new) or leaf_types(old) != leaf_types(new):
                 return new
             if is_variable(owner, *_HAS_ROWS) or isinstance(owner, nnx().metrics.MetricState):
                 return new
@@ -204,7 +205,7 @@ class Arguments:
         def finished(original: Any, gradient: Any) -> Any:
             if is_node(original):
                 return nnx().filter_state(gradient, lambda _, x: bool(named_arrays(x)))
-            if gradient is None and jnp.issubdtype(jax.typeof(original).dtype, jnp.inexact):
+            if gradient is None and is_inexact(original):
                 return jnp.zeros_like(original)
             return gradient if is_array(gradient) else None
 
@@ -213,10 +214,6 @@ class Arguments:
 
     def _placed(self, path: str, x: jax.Array) -> jax.Array:
         return constrained(self._plan._grid, x, self._plan._layout(path, x).spec)
-
-
-def _is_inexact(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 def _is_nnx(x: Any) -> bool:

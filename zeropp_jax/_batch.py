@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 
 from zeropp_jax import _peers, _transfer
 from zeropp_jax._grid import Axes, Grid, spec_of
-from zeropp_jax._tree import PyTree, is_array, named_arrays, path_name, split_arrays
+from zeropp_jax._tree import PyTree, is_array, is_key, named_arrays, path_name, split_arrays
 
 
 def shard_batch(grid: Grid, batch: PyTree, batch_dim: int) -> PyTree:
@@ -97,7 +97,7 @@ def _described(grid: Grid, batch: PyTree, batch_dim: int) -> tuple[dict[str, str
             return f"a global {dtype}{shape}"
         if not shape:
             value = _transfer.on_host(x)
-            return f"{dtype}({value if _transfer.is_key(x) else value.astype(dtype)!s})"
+            return f"{dtype}({value if is_key(x) else value.astype(dtype)!s})"
         if not _is_even(grid):
             dim = min(batch_dim, x.ndim - 1)
             shape[dim] = shape[dim] * grid.size // len(own)

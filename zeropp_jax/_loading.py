@@ -18,8 +18,7 @@ from zeropp_jax._int8 import Int8Weight
 from zeropp_jax._plan import Plan
 from zeropp_jax._state import check_same, put
 from zeropp_jax._tensors import Tensors
-from zeropp_jax._transfer import is_key
-from zeropp_jax._tree import Entry, PyTree, entries, split_arrays
+from zeropp_jax._tree import Entry, PyTree, entries, is_key, split_arrays
 
 Read = tuple[str, Callable[[np.ndarray], np.ndarray] | None]  # A tensor, and what to do to it.
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
 from zeropp_jax._grid import Grid
+from zeropp_jax._tree import is_key
 
 
 def can_compare(grid: Grid) -> bool:
@@ -84,10 +84,6 @@ def _checksums(grid: Grid, x: Any) -> dict[Any, int]:
     if is_own(grid, x):
         return dict.fromkeys(grid.mesh.local_devices, checksum(x))
     return {shard.device: checksum(shard.data) for shard in x.addressable_shards}
-
-
-def is_key(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def on_host(x: Any) -> np.ndarray:

@@ -34,6 +34,15 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
+def is_key(x: Any) -> bool:
+    """Whether an array, or its type, holds typed PRNG keys."""
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def is_inexact(x: Any) -> bool:
+    return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
+
+
 def is_on_host(x: Any) -> bool:
     """Whether an array is in pinned host memory."""
     return is_array(x) and jax.typeof(x).memory_space == jax.memory.Space.Host

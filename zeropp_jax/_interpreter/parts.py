@@ -154,15 +154,18 @@ def with_sink(route: Route, whole: jax.Array, sink: Any, reach: jax.Array | None
     return tapped(whole, sink, reach)
 
 
-@jax.custom_jvp
-def _final(gradient: jax.Array) -> jax.Array:
-    """The identity, which refuses a derivative: the bytes that the hops carry have none."""
-    return gradient
+def without_derivative(message: str) -> Callable[[jax.Array], jax.Array]:
+    """The identity, which raises with this message if it is differentiated."""
+
+    def refuse(*_: Any) -> Any:
+        raise ValueError(f"{message} Take the inner derivative inside the function that you wrap.")
+
+    identity = jax.custom_jvp(lambda x: x)
+    identity.defjvp(refuse)
+    return identity
 
 
-@_final.defjvp
-def _refuse(*_: Any) -> Any:
-    raise ValueError(
-        "A wrapped function's gradient with respect to its parameters cannot be differentiated "
-        "again. Take the inner derivative inside the function that you wrap."
-    )
+# The bytes that the hops carry have no derivative.
+_final = without_derivative(
+    "A wrapped function's gradient with respect to its parameters cannot be differentiated again."
+)

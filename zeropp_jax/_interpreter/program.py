@@ -17,6 +17,7 @@ from zeropp_jax._interpreter.execution import Execution
 from zeropp_jax._interpreter.itinerary import Itinerary
 from zeropp_jax._interpreter.lazy import Lazy
 from zeropp_jax._interpreter.ledger import Ledger
+from zeropp_jax._interpreter.parts import without_derivative
 from zeropp_jax._interpreter.trace import Trace
 from zeropp_jax._interpreter.usage import summarize
 from zeropp_jax._interpreter.weight import Timing, Weight, ready_together
@@ -150,17 +151,7 @@ def _first_order(master: jax.Array) -> jax.Array:
     return master
 
 
-@jax.custom_jvp
-def _constant(master: jax.Array) -> jax.Array:
-    return master
-
-
-@_constant.defjvp
-def _refuse(*_: Any) -> Any:
-    raise ValueError(
-        "A wrapped function can be differentiated only once with respect to its parameters. Take "
-        "the inner derivative inside the function that you wrap."
-    )
-
-
+_constant = without_derivative(
+    "A wrapped function can be differentiated only once with respect to its parameters."
+)
 _first_order.defvjp(lambda master: (_constant(master), None), lambda _, gradient: (gradient,))

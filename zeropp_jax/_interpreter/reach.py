@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from zeropp_jax._interpreter.expression import Recipe
 from zeropp_jax._interpreter.operation import Operation
 from zeropp_jax._interpreter.primitives import ELEMENTWISE, REPEATS
+from zeropp_jax._tree import is_inexact
 
 # These are linear in each operand, and have no negative coefficient of their own.
 _LINEAR = REPEATS | frozenset(
@@ -30,7 +31,7 @@ def reach(recipe: Recipe, inputs: Sequence[Any], wanted: Collection[int]) -> dic
     values, steps = recipe.values(inputs), list(enumerate(recipe.steps, len(inputs)))
     found = {i: jnp.zeros(values[i].shape, bool) for i in wanted}
     for result, (_, operands) in steps:
-        if _is_inexact(values[result]) and not found.keys().isdisjoint(operands):
+        if is_inexact(values[result]) and not found.keys().isdisjoint(operands):
             found[result] = jnp.zeros(values[result].shape, bool)
     found |= {i: jnp.ones_like(found[i]) for i in recipe.outputs if i in found}
     for result, (operation, operands) in reversed(steps):
@@ -45,7 +46,7 @@ def _back(operation: Any, operands: list[Any], place: int, reached: jax.Array) -
     shape = operands[place].shape
     name = operation.primitive.name if isinstance(operation, Operation) else "copy"
     if name in _LINEAR:
-        ones = [jnp.asarray(x != 0, jnp.result_type(x)) if _is_inexact(x) else x for x in operands]
+        ones = [jnp.asarray(x != 0, jnp.result_type(x)) if is_inexact(x) else x for x in operands]
         result, pull_back = jax.vjp(
             lambda x: operation(*ones[:place], x, *ones[place + 1 :]), ones[place]
         )
@@ -54,7 +55,3 @@ def _back(operation: Any, operands: list[Any], place: int, reached: jax.Array) -
         repeated = [dim for dim in range(reached.ndim) if not shape or shape[dim] == 1]
         return reached.any(repeated).reshape(shape)
     return jnp.ones(shape, bool)
-
-
-def _is_inexact(x: Any) -> bool:
-    return jnp.issubdtype(jnp.result_type(x), jnp.inexact)

@@ -15,17 +15,14 @@ from zeropp_jax._compat import open_jaxpr
 from zeropp_jax._interpreter.primitives import shape_of, size_of
 from zeropp_jax._microbatches.facts import Kind, Step, Trait
 from zeropp_jax._microbatches.site import Site
+from zeropp_jax._tree import is_key
 
 _DRAWS = {"random_bits", "random_gamma"}
 
 
-def is_typed_key(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
 def fold(key: Any, index: jax.Array, impl: Any = None) -> jax.Array:
     """A micro-batch's own version of a key, typed or raw, or of each in an array."""
-    if not is_typed_key(key):
+    if not is_key(key):
         return jax.random.key_data(fold(jax.random.wrap_key_data(key, impl=impl), index))
     fold_in = jax.random.fold_in
     for _ in range(key.ndim):
@@ -47,7 +44,7 @@ def with_own_keys(site: Site, step: Step) -> Step:
 def _is_own(site: Site, operand: int) -> bool:
     """Whether a key differs between micro-batches already: by its state, or as each row's own."""
     key, aval = site.facts[operand], cast(Any, site.eqn.invars[operand].aval)
-    several = site.in_row_loop or aval.ndim > (0 if is_typed_key(aval) else 1)
+    several = site.in_row_loop or aval.ndim > (0 if is_key(aval) else 1)
     return Trait.OWN in key.traits or (several and key.has_rows and Trait.BATCH in key.traits)
 
 
@@ -60,7 +57,7 @@ def _keys(site: Site) -> list[int]:
     inside = set(_primitives(eqn))
     if not inside:
         return []
-    typed = [i for i, x in enumerate(eqn.invars) if is_typed_key(x.aval)]
+    typed = [i for i, x in enumerate(eqn.invars) if is_key(x.aval)]
     raw = [i for i, x in enumerate(eqn.invars) if _may_be_raw_key(x)]
     if "random_wrap" not in inside:  # Then only a backward rule can draw from one.
         raw = [i for i in raw if _is_only_for_backward(eqn, i)]

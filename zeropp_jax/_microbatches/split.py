@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from zeropp_jax._explicit import automatic, is_explicit, untyped
 from zeropp_jax._grid import Grid, only
 from zeropp_jax._interpreter import row_dim
-from zeropp_jax._tree import PyTree, named_arrays
+from zeropp_jax._tree import PyTree, is_key, named_arrays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +84,7 @@ def batch_dims(
 
     def dim_of(x: Any) -> int | None:
         last = min(batch_dim, x.ndim - 1)
-        one_a_row = jnp.issubdtype(x.dtype, jax.dtypes.prng_key) and x.shape[last:][:1] == (rows,)
+        one_a_row = is_key(x) and x.shape[last:][:1] == (rows,)
         return last if one_a_row else row_dim(x, batch_dim)
 
     return rows, [dim_of(x) for _, x in named_arrays(batch)]

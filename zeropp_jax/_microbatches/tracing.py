@@ -13,13 +13,12 @@ from zeropp_jax._arguments import Arguments
 from zeropp_jax._interpreter import Trace
 from zeropp_jax._microbatches.analysis import Analysis
 from zeropp_jax._microbatches.facts import REFUSED, Body, Fact, Kind, Trait
-from zeropp_jax._microbatches.keys import is_typed_key
 from zeropp_jax._microbatches.matching import Scope
 from zeropp_jax._microbatches.rewrite import Rewrite, Total, Value, totals_of
 from zeropp_jax._microbatches.rows import RowFinder
 from zeropp_jax._microbatches.split import Microbatches, Split, batch_dims
 from zeropp_jax._plan import Plan
-from zeropp_jax._tree import leaf_types
+from zeropp_jax._tree import is_key, leaf_types
 
 Target = tuple[str, int]  # "weights" or "rest", and a position in that list.
 _AVERAGE_INSTEAD = (
@@ -70,7 +69,7 @@ class Microbatch:
         self.trace, whole = self._trace_both() if options.count > 1 else (self._trace_part(), None)
 
         arrays = zip([*given.batch, *given.rest], self.dims, self._is_plain, strict=True)
-        self.is_key = [plain and dim is None and is_typed_key(x) for x, dim, plain in arrays]
+        self.is_key = [plain and dim is None and is_key(x) for x, dim, plain in arrays]
         results, is_new = given.separate(self.trace.is_new)
         self.loss = len(self.trace.is_new) - 1
         carried = enumerate(self.trace.is_new[len(results) + len(is_new) : self.loss])
@@ -160,11 +159,13 @@ class Microbatch:
             Fact(traits=Trait.WEIGHTS | own(("weights", i))) for i in range(len(self._weights))
         ]
         pairs = enumerate(zip(self.dims, self.is_key, strict=True), -len(self._given.batch))
-        for i, (dim, is_key) in pairs:
+        for i, (dim, is_folded) in pairs:
             if dim is not None:
                 facts.append(Fact(Kind.ROWS, Trait.ARGUMENTS | Trait.BATCH))
             else:
-                facts.append(Fact(traits=own(("rest", i)) | (Trait.OWN if is_key else Trait.NONE)))
+                facts.append(
+                    Fact(traits=own(("rest", i)) | (Trait.OWN if is_folded else Trait.NONE))
+                )
         analysis = Analysis(self.split, self._adds_up)
         scope = Scope.of(self.trace.jaxpr, self.trace.closure)
         theirs = Scope.of(whole.jaxpr, whole.closure) if whole else None
