@@ -38,6 +38,7 @@ lint:
 	$(call environment,.venv-test,dev)
 	.venv-test/bin/python -m ruff check
 	.venv-test/bin/python -m ruff format --check
+	.venv-test/bin/lint-imports --no-cache --no-logo
 	.venv-test/bin/python -m mypy
 
 # This one installs nothing: PYTHON must have JAX for the GPU, and the `examples` extra's packages.

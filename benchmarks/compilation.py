@@ -8,10 +8,9 @@ import time
 import jax
 import jax.numpy as jnp
 
-import h100
-import steps
 import zeropp_jax as zpp
-from steps import GPT
+from lib import h100, steps
+from lib.steps import GPT
 
 LIMIT = 2
 

@@ -17,9 +17,9 @@ from typing import Any
 
 import jax
 
-from convergence_results import Runs, plot, table
-from convergence_worker import HEAD_SIZE, RECIPES, Settings, Trainer, corpus
-from plots import plot_file
+from lib.convergence_results import Runs, plot, table
+from lib.convergence_worker import HEAD_SIZE, RECIPES, Settings, Trainer, corpus
+from lib.plots import plot_file
 from zeropp_jax._cli.arguments import whole_number
 
 FIGURES = "validation", "parameters", "step_bytes", "bits"

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-import hlo
 import zeropp_jax as zpp
-from steps import GPT, OPTIMIZER, arguments
+from lib import hlo
+from lib.steps import GPT, OPTIMIZER, arguments
 
 from recipes import RECIPES  # isort: skip (`steps` puts the examples on the path.)
 

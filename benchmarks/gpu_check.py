@@ -68,7 +68,9 @@ def example(recipe: str, has_gpu: bool) -> Result:
     backends = {"mosaic_gpu": command, "xla": f"{command} --implementation xla"}
     if not has_gpu:
         backends["mosaic_gpu"] += " --implementation mosaic_gpu"
-        backends = {name: f"tests/emulated.py {x} --local-size 2" for name, x in backends.items()}
+        backends = {
+            name: f"tests/support/emulated.py {x} --local-size 2" for name, x in backends.items()
+        }
 
     def train(backend: str) -> tuple[subprocess.CompletedProcess[str], np.ndarray | None]:
         with tempfile.NamedTemporaryFile() as file:
@@ -95,7 +97,9 @@ def example(recipe: str, has_gpu: bool) -> Result:
 def results(has_gpu: bool) -> Iterator[Result]:
     interpret = "" if has_gpu else " --interpret"
     with ThreadPoolExecutor(None if has_gpu else 1) as pool:  # These are not timed.
-        started = [pool.submit(stage, "Kernels against NumPy", f"tests/on_gpu.py{interpret}")]
+        started = [
+            pool.submit(stage, "Kernels against NumPy", f"tests/support/on_gpu.py{interpret}")
+        ]
         started += [pool.submit(example, recipe, has_gpu) for recipe in RECIPES]
         yield from (future.result() for future in started)
     yield stage("Kernel rates", f"benchmarks/kernels.py{interpret}")

@@ -6,7 +6,6 @@ extra, and downloads the model.
 
 import argparse
 import functools
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,6 @@ from tokenizers import Tokenizer
 
 import zeropp_jax as zpp
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import corpus
 from finetune_gpt2 import FILES, GPT2, load
 

@@ -17,11 +17,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import h100
-import hlo
 import pallas_kernels as pk
-import ptx
 import zeropp_jax as zpp
+from lib import h100, hlo, ptx
 
 SMALL, LARGE = 2**22, 2**28
 PEERS, WIDTH = 8, 2048

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-import hlo
 import zeropp_jax as zpp
-from zoo import MODELS, Case
+from lib import hlo
+from lib.zoo import MODELS, Case
 
 WIDTH, SMALL_WIDTH = 1024, 32
 

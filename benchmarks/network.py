@@ -16,13 +16,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import namespaces
-from network_results import BASELINE, OURS, Result, plot, rate_name, table
-from plots import plot_file
+from lib import namespaces
+from lib.network_results import BASELINE, OURS, Result, plot, rate_name, table
+from lib.plots import plot_file
 from zeropp_jax._cli.arguments import whole_number
 
 PLANS = ["jit FSDP", "jit HSDP", BASELINE, "qwZ", "hpZ", "qgZ", "paper's recipe", *OURS]
-WORKER = Path(__file__).with_name("network_worker.py")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -72,7 +71,8 @@ class Job:
             )
             self._workers.append(
                 subprocess.Popen(
-                    [*network.on(rank), sys.executable, WORKER, model],
+                    [*network.on(rank), sys.executable, "-m", "lib.network_worker", model],
+                    cwd=Path(__file__).parent,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     text=True,

@@ -15,10 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-import h100
-import hlo
 import zeropp_jax as zpp
-from steps import GPT, by_rows
+from lib import h100, hlo
+from lib.steps import GPT, by_rows
 
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
 STEPS = 8

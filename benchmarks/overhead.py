@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 
 import pallas_kernels as pk
-import steps
 import zeropp_jax as zpp
-from steps import GPT
+from lib import steps
+from lib.steps import GPT
 
 LIMIT = 1.02
 

@@ -10,12 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-import h100
-import hlo
-import steps
 import zeropp_jax as zpp
-from overlap import LINK, Schedule
-from steps import GPT
+from lib import h100, hlo, steps
+from lib.hlo_schedule import LINK, Schedule
+from lib.steps import GPT
 
 LOCAL_SIZE, HIDDEN, LAYERS_ALIVE, CAPACITY = 8, 0.8, 3, 80e9
 LARGE = {  # Nodes, and the model.

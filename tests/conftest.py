@@ -10,9 +10,8 @@ if version("jaxlib") == "0.10.2":  # Its older emitters save another third. The 
 import jax
 import pytest
 
-import h100
-import namespaces
 import sshd
+from lib import h100, namespaces
 
 gc.set_threshold(100_000)  # Tracing makes many objects, and JAX's caches keep most of them.
 h100.compile_only()

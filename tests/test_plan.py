@@ -11,7 +11,7 @@ from jax.sharding import AxisType, Mesh
 
 import zeropp_jax as zpp
 from helpers import assert_close, mesh_of, mlp, mlp_loss, normal, one_device_step, sharded_step
-from zeropp_jax import _mesh
+from zeropp_jax._distributed import mesh as _mesh
 
 
 def test_a_mesh_has_auto_axes_and_a_cpu_process_is_one_node():

@@ -5,44 +5,44 @@ from typing import TYPE_CHECKING
 
 # Names are imported on first use, so that the `zeropp` command starts without JAX.
 _MODULES = {
-    "Codec": "_codec",
+    "Codec": "_comm.codec",
     "DeepSpeedConfig": "_deepspeed",
-    "FallbackError": "_fallbacks",
-    "FallbackWarning": "_fallbacks",
-    "Int8Weight": "_int8",
-    "LeafReport": "_report",
-    "Report": "_report",
-    "Rule": "_placement",
-    "WeightCopy": "_copy",
+    "FallbackError": "_errors",
+    "FallbackWarning": "_errors",
+    "Int8Weight": "_pytree.int8",
+    "LeafReport": "_report.report",
+    "Report": "_report.report",
+    "Rule": "_sharding.placement",
+    "WeightCopy": "_params.weight_copy",
     "Zero": "_zero",
     "collectives": "collectives",
-    "dynamic_loss_scale": "_scaling",
-    "initialize": "_cluster",
+    "dynamic_loss_scale": "_optim.loss_scale",
+    "initialize": "_distributed.initialize",
     "load_deepspeed_config": "_deepspeed",
-    "loss_scale": "_scaling",
-    "make_mesh": "_mesh",
-    "shared_folder": "_folder",
-    "upgrade_opt_state": "_masters",
+    "loss_scale": "_optim.loss_scale",
+    "make_mesh": "_distributed.mesh",
+    "shared_folder": "_distributed.shared_folder",
+    "upgrade_opt_state": "_optim.masters",
 }
 
 if TYPE_CHECKING:
     from zeropp_jax import collectives as collectives
-    from zeropp_jax._cluster import initialize as initialize
-    from zeropp_jax._codec import Codec as Codec
-    from zeropp_jax._copy import WeightCopy as WeightCopy
+    from zeropp_jax._comm.codec import Codec as Codec
     from zeropp_jax._deepspeed import DeepSpeedConfig as DeepSpeedConfig
     from zeropp_jax._deepspeed import load_deepspeed_config as load_deepspeed_config
-    from zeropp_jax._fallbacks import FallbackError as FallbackError
-    from zeropp_jax._fallbacks import FallbackWarning as FallbackWarning
-    from zeropp_jax._folder import shared_folder as shared_folder
-    from zeropp_jax._int8 import Int8Weight as Int8Weight
-    from zeropp_jax._masters import upgrade_opt_state as upgrade_opt_state
-    from zeropp_jax._mesh import make_mesh as make_mesh
-    from zeropp_jax._placement import Rule as Rule
-    from zeropp_jax._report import LeafReport as LeafReport
-    from zeropp_jax._report import Report as Report
-    from zeropp_jax._scaling import dynamic_loss_scale as dynamic_loss_scale
-    from zeropp_jax._scaling import loss_scale as loss_scale
+    from zeropp_jax._distributed.initialize import initialize as initialize
+    from zeropp_jax._distributed.mesh import make_mesh as make_mesh
+    from zeropp_jax._distributed.shared_folder import shared_folder as shared_folder
+    from zeropp_jax._errors import FallbackError as FallbackError
+    from zeropp_jax._errors import FallbackWarning as FallbackWarning
+    from zeropp_jax._optim.loss_scale import dynamic_loss_scale as dynamic_loss_scale
+    from zeropp_jax._optim.loss_scale import loss_scale as loss_scale
+    from zeropp_jax._optim.masters import upgrade_opt_state as upgrade_opt_state
+    from zeropp_jax._params.weight_copy import WeightCopy as WeightCopy
+    from zeropp_jax._pytree.int8 import Int8Weight as Int8Weight
+    from zeropp_jax._report.report import LeafReport as LeafReport
+    from zeropp_jax._report.report import Report as Report
+    from zeropp_jax._sharding.placement import Rule as Rule
     from zeropp_jax._zero import Zero as Zero
 else:
     __all__ = list(_MODULES)

@@ -12,14 +12,14 @@ from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
 from pallas_kernels import Implementation, check_implementation
-from zeropp_jax._codec import WEIGHT_RECIPE, Codec, CodecPair, gradient_codecs
-from zeropp_jax._gradients import FrozenLeaves
-from zeropp_jax._grid import Grid, check_axes
-from zeropp_jax._kept import UserSplits
-from zeropp_jax._layout import Layout
-from zeropp_jax._placement import Rule, check_rules, is_float, place, ruled, unsplit
-from zeropp_jax._roles import CAST, Role
-from zeropp_jax._tree import PyTree, entries, named_arrays
+from zeropp_jax._comm.codec import WEIGHT_RECIPE, Codec, CodecPair, gradient_codecs
+from zeropp_jax._optim.gradient_notes import FrozenLeaves
+from zeropp_jax._pytree.trainable import CAST, Role
+from zeropp_jax._pytree.tree import PyTree, entries, named_arrays
+from zeropp_jax._sharding.layout import Layout
+from zeropp_jax._sharding.mesh_info import Grid, check_axes
+from zeropp_jax._sharding.placement import Rule, check_rules, is_float, place, ruled, unsplit
+from zeropp_jax._sharding.user_specs import UserSplits
 
 
 @dataclasses.dataclass(frozen=True)

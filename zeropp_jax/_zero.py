@@ -7,27 +7,24 @@ from typing import Any
 import optax
 from jax.sharding import Mesh
 
-from zeropp_jax import (
-    _accounting,
-    _batch,
-    _compat,
-    _copy,
-    _creation,
-    _differences,
-    _frozen,
-    _loading,
-    _optimizer,
-    _peers,
-    _report,
-    _state,
-    _wrap,
-)
-from zeropp_jax._call import is_idle
-from zeropp_jax._codec import Codec
-from zeropp_jax._copy import WeightCopy
-from zeropp_jax._microbatches import Microbatches
+from zeropp_jax import _compat
+from zeropp_jax._batch import peers
+from zeropp_jax._batch.shard import shard_batch
+from zeropp_jax._comm.codec import Codec
+from zeropp_jax._optim.sharded import shard_optimizer
+from zeropp_jax._params.init import init
+from zeropp_jax._params.load import load
+from zeropp_jax._params.quantize_frozen import quantize_frozen
+from zeropp_jax._params.refresh import choose_codec, refresh
+from zeropp_jax._params.shard import abstract, shard_params
+from zeropp_jax._params.weight_copy import WeightCopy, init_weight_copy
 from zeropp_jax._plan import Plan
-from zeropp_jax._tree import PyTree
+from zeropp_jax._pytree.tree import PyTree
+from zeropp_jax._report.build import report
+from zeropp_jax._report.report import Report
+from zeropp_jax._step.call import is_idle
+from zeropp_jax._step.microbatches import Microbatches
+from zeropp_jax._step.wrap import value_and_grad, wrap
 
 
 class Zero(Plan):
@@ -83,7 +80,7 @@ class Zero(Plan):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _peers.connect(self._grid)
+        peers.connect(self._grid)
 
     @classmethod
     def plus_plus(cls, mesh: Mesh, **overrides: Any) -> "Zero":
@@ -98,14 +95,14 @@ class Zero(Plan):
 
         It may be any pytree, or an NNX module.
         """
-        return _creation.init(self, init_fn, args, kwargs)
+        return init(self, init_fn, args, kwargs)
 
     def shard_params(self, params: PyTree) -> PyTree:
         """Existing parameters, with the same tree, shapes and values, as sharded masters.
 
         An NNX module comes back as a new one.
         """
-        return _state.shard_params(self, params)
+        return shard_params(self, params)
 
     def load_safetensors(
         self,
@@ -127,14 +124,14 @@ class Zero(Plan):
             is then kept.
           ignore: Shell-style patterns for tensors that no leaf needs. Any other is an error.
         """
-        return _loading.load(self, path, like, source, ignore)
+        return load(self, path, like, source, ignore)
 
     def quantize_frozen(self, params: PyTree, trainable: Any) -> PyTree:
         """`params`, with an `Int8Weight` for each large matrix that `trainable` does not select.
 
         Wrapped functions see those as ordinary arrays. They travel as they are stored.
         """
-        return _frozen.quantize_frozen(self, params, trainable)
+        return quantize_frozen(self, params, trainable)
 
     def init_weight_copy(
         self, params: PyTree, *, trainable: Any = None, include_trained: bool = False
@@ -150,7 +147,7 @@ class Zero(Plan):
           include_trained: Whether a function that has frozen leaves reads its trained ones from the
             copy too. One that has none always does.
         """
-        return _copy.init_weight_copy(self, params, trainable, include_trained)
+        return init_weight_copy(self, params, trainable, include_trained)
 
     def refresh_weight_copy(
         self,
@@ -177,7 +174,7 @@ class Zero(Plan):
           >>> float(copy.values["w"][0, 0]), bool(copy.stale)
           (1.125, False)
         """
-        return _differences.refresh(self, copy, params, _differences.choose_codec(bits, codec))
+        return refresh(self, copy, params, choose_codec(bits, codec))
 
     def shard_batch(self, batch: PyTree) -> PyTree:
         """This process's rows as part of a global batch, split over all devices.
@@ -186,7 +183,7 @@ class Zero(Plan):
         are scalars. All processes pass the same tree, shapes, dtypes and scalars. A thread compares
         those, and ends the job if they differ.
         """
-        return _batch.shard_batch(self._grid, batch, self.batch_dim)
+        return shard_batch(self._grid, batch, self.batch_dim)
 
     def shard_optimizer(
         self,
@@ -211,7 +208,7 @@ class Zero(Plan):
           offload: Whether the state, but for its scalars, lives in pinned host memory. The update
             still runs on the device, which fetches a piece of the state at a time.
         """
-        return _optimizer.shard_optimizer(self, tx, replicate_updates, trainable, offload)
+        return shard_optimizer(self, tx, replicate_updates, trainable, offload)
 
     def wrap(self, loss_fn: Callable[..., Any], trainable: Any = None) -> Callable[..., Any]:
         """The same function of `(params, batch, *rest)`, fetching weights as this plan says.
@@ -224,7 +221,7 @@ class Zero(Plan):
           trainable: The leaves that have gradients, by default all parameters: a tree of booleans
             or a function that makes one, as in `optax.masked`, or an NNX filter.
         """
-        return _wrap.wrap(self, loss_fn, trainable)
+        return wrap(self, loss_fn, trainable)
 
     def value_and_grad(
         self,
@@ -258,7 +255,7 @@ class Zero(Plan):
             passed by hand, such as Linen's `batch_stats`.
         """
         parts = Microbatches(microbatches, microbatch_weight, microbatch_carry)
-        return _wrap.value_and_grad(self, loss_fn, has_aux, trainable, parts)
+        return value_and_grad(self, loss_fn, has_aux, trainable, parts)
 
     def report(
         self,
@@ -270,7 +267,7 @@ class Zero(Plan):
         microbatches: int = 1,
         refresh: int | Codec | None = None,
         **kwargs: Any,
-    ) -> _report.Report:
+    ) -> Report:
         """What a step on `loss_fn(params, batch, *rest)` holds and sends. Arrays may be abstract.
 
         Nothing is compiled or run. If `loss_fn` returns several values, the first is the loss.
@@ -281,14 +278,14 @@ class Zero(Plan):
             trained leaves are read from `weight_copy`.
         """
         parts = Microbatches(microbatches, lambda _: 1)  # How they add up changes no traffic.
-        return _accounting.report(self, loss_fn, trainable, params, args, kwargs, parts, refresh)
+        return report(self, loss_fn, trainable, params, args, kwargs, parts, refresh)
 
     def abstract(self, tree: PyTree) -> PyTree:
         """Parameters or optimizer state as `ShapeDtypeStruct`s with this plan's shardings.
 
         Offloaded state stays in host memory.
         """
-        return _state.abstract(self, tree)
+        return abstract(self, tree)
 
     @property
     def compiler_options(self) -> dict[str, Any]:

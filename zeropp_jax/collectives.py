@@ -24,12 +24,13 @@ import optax
 from jax import lax
 from jax.typing import DTypeLike
 
-from zeropp_jax import _codec, _flags
-from zeropp_jax._codec import WEIGHT_RECIPE, Codec, CodecPair
-from zeropp_jax._grid import Axes, Grid
-from zeropp_jax._hops import encode_shard, gather, reduce
-from zeropp_jax._layout import Layout
-from zeropp_jax._route import Level, Route, make_route
+from zeropp_jax._comm import zero_flags
+from zeropp_jax._comm.codec import WEIGHT_RECIPE, Codec, CodecPair
+from zeropp_jax._comm.codec import gradient_codecs as codec_pair
+from zeropp_jax._comm.hops import encode_shard, gather, reduce
+from zeropp_jax._comm.route import Level, Route, make_route
+from zeropp_jax._sharding.layout import Layout
+from zeropp_jax._sharding.mesh_info import Axes, Grid
 
 __all__ = ["all_gather", "reduce_gradients", "reduce_scatter"]
 
@@ -62,7 +63,7 @@ def all_gather(
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype={dtype!r} is not valid: use a floating-point dtype or None.")
     axes, x, axis = _axes(axis_name), _floats(x), _dimension(x, axis)
-    pair = _codec.gradient_codecs("gradient_codecs", gradient_codecs)
+    pair = codec_pair("gradient_codecs", gradient_codecs)
     route = _route(axes, node_axis, x, axis, dtype or x.dtype, codec, pair)
     shard_dtype = x.dtype
 
@@ -106,7 +107,7 @@ def reduce_scatter(
             "pad it, or choose another."
         )
     shape = (*x.shape[:axis], x.shape[axis] // devices, *x.shape[axis + 1 :])
-    pair = _codec.gradient_codecs("codecs", codecs)
+    pair = codec_pair("codecs", codecs)
     route = _route(axes, node_axis, jax.ShapeDtypeStruct(shape, x.dtype), axis, x.dtype, None, pair)
 
     @jax.custom_jvp
@@ -137,7 +138,7 @@ def reduce_gradients(
       codecs: As for `reduce_scatter`.
       min_size: A leaf with fewer elements is not quantized.
     """
-    axes, pair = _axes(axis_name), _codec.gradient_codecs("codecs", codecs)
+    axes, pair = _axes(axis_name), codec_pair("codecs", codecs)
 
     def mean(x: jax.Array) -> jax.Array:
         grid = _grid(axes, node_axis)
@@ -150,7 +151,7 @@ def reduce_gradients(
         layout = Layout(grid, x.shape, ((),) * x.ndim)
         route = make_route(
             layout, x.dtype, x.dtype, None, pair if x.size >= min_size else (None, None)
-        ).with_flags(_flags.rows_and_columns(x.shape))
+        ).with_flags(zero_flags.rows_and_columns(x.shape))
         total = _sum(x, route) if x.size else jnp.zeros(x.shape)
         # A hop with no peers has not told the type checker that all agree.
         total = lax.psum(
@@ -201,7 +202,7 @@ def _route(
         layout, local_dim=dims.get(grid.local or ""), node_dim=dims.get(grid.node or "")
     )
     whole = [n * grid.size if dim == axis else n for dim, n in enumerate(shard.shape)]
-    spans = tuple(2 + dim for dim in _flags.rows_and_columns(whole))
+    spans = tuple(2 + dim for dim in zero_flags.rows_and_columns(whole))
     return make_route(layout, shard.dtype, jnp.dtype(dtype), codec, codecs).with_flags(spans)
 
 

@@ -4,8 +4,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from zeropp_jax._cli import check, estimate, export, hostfile, launch, ssh
 from zeropp_jax._cli.arguments import Parser
+from zeropp_jax._cli.commands import check, estimate, export, hostfile, launch, ssh
 
 _COMMANDS = dict(
     launch=launch, check=check, ssh=ssh, hostfile=hostfile, estimate=estimate, export=export

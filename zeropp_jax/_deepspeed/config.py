@@ -9,13 +9,13 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from zeropp_jax import _scaling
 from zeropp_jax._deepspeed import optimizers, plans, schedules
 from zeropp_jax._deepspeed.keys import PRECISIONS, ZERO
 from zeropp_jax._deepspeed.reading import Source
 from zeropp_jax._deepspeed.settings import Settings
-from zeropp_jax._fallbacks import warn
-from zeropp_jax._grid import Grid
+from zeropp_jax._errors import warn
+from zeropp_jax._optim import loss_scale as scaling
+from zeropp_jax._sharding.mesh_info import Grid
 from zeropp_jax._zero import Zero
 
 _AXES = "node_axis", "local_axis", "replica_axis"
@@ -44,7 +44,7 @@ class DeepSpeedConfig:
 
     def loss_scale(self, opt_state: optax.OptState) -> jax.Array | None:
         """For `f(..., loss_scale=)`, so that one step serves every config: `None` but in fp16."""
-        return _scaling.loss_scale(opt_state) if self._scales else None
+        return scaling.loss_scale(opt_state) if self._scales else None
 
 
 def load_deepspeed_config(
@@ -180,7 +180,7 @@ def _optimizer(settings: Settings, own: Any) -> tuple[Any, optax.Schedule | None
     if own is None:
         return kind and optimizers.optimizer(settings, rate), rate
     tx = own if finished else own(rate)
-    _scaling.check_transformation("optimizer", tx)
+    scaling.check_transformation("optimizer", tx)
     if finished and scheduled:
         settings.fail(
             "scheduler cannot set the rate of a finished transformation: pass a function of the "

@@ -12,7 +12,7 @@ import optax
 from optax import GradientTransformation as Transformation
 
 from zeropp_jax._deepspeed.settings import Settings
-from zeropp_jax._scaling import dynamic_loss_scale
+from zeropp_jax._optim.loss_scale import dynamic_loss_scale
 
 Params = dict[str, Any]
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from zeropp_jax._deepspeed.keys import BATCH, PRECISIONS, ZERO
 from zeropp_jax._deepspeed.settings import Settings
-from zeropp_jax._fallbacks import warn
+from zeropp_jax._errors import warn
 
 
 def plan_options(settings: Settings, local_size: int) -> dict[str, Any]:

@@ -4,28 +4,15 @@
 resulting `Usage` of each leaf into a route, and `execution` then carries the decisions out.
 """
 
-from zeropp_jax._interpreter.batch import row_dim
 from zeropp_jax._interpreter.casts import Casts
-from zeropp_jax._interpreter.ledger import Ledger, weighted
 from zeropp_jax._interpreter.program import Program
-from zeropp_jax._interpreter.streaming import Stream, Sweep
 from zeropp_jax._interpreter.trace import Trace
-from zeropp_jax._interpreter.traffic import received_bytes
 from zeropp_jax._interpreter.usage import Fallback, Usage
-from zeropp_jax._interpreter.weight import Timing, Weight
 
 __all__ = [
     "Casts",
     "Fallback",
-    "Ledger",
     "Program",
-    "Stream",
-    "Sweep",
-    "Timing",
     "Trace",
     "Usage",
-    "Weight",
-    "received_bytes",
-    "row_dim",
-    "weighted",
 ]

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 
 from zeropp_jax._interpreter.operation import Step
-from zeropp_jax._interpreter.parallel import OperandDims
+from zeropp_jax._jaxpr.parallel_dims import OperandDims
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,14 +7,14 @@ from typing import Any
 from jax.extend import core, source_info_util
 
 from zeropp_jax._compat import open_jaxpr
-from zeropp_jax._grid import Grid
-from zeropp_jax._interpreter import masks, scopes
+from zeropp_jax._interpreter import control_flow, masks
+from zeropp_jax._interpreter.abstract import Fact, Lazy, combine, lazies_in
 from zeropp_jax._interpreter.actions import Action, Bind, Defer, Island, OwnIsland, Pick
-from zeropp_jax._interpreter.batch import Origin, Rows, follow
-from zeropp_jax._interpreter.lazy import Fact, Lazy, combine, lazies_in
+from zeropp_jax._interpreter.batch_dims import Origin, Rows, follow
 from zeropp_jax._interpreter.operation import squeeze, steps_of
-from zeropp_jax._interpreter.parallel import parallel_dims
-from zeropp_jax._interpreter.primitives import (
+from zeropp_jax._interpreter.usage import Fallback, Fetch, Source, is_scattered
+from zeropp_jax._jaxpr.parallel_dims import parallel_dims
+from zeropp_jax._jaxpr.primitives import (
     IN_PLACE,
     PRODUCTS,
     REDUCTIONS,
@@ -25,7 +25,7 @@ from zeropp_jax._interpreter.primitives import (
     size_of,
     static_indices,
 )
-from zeropp_jax._interpreter.usage import Fallback, Fetch, Source, is_scattered
+from zeropp_jax._sharding.mesh_info import Grid
 
 Decision = tuple[Action, Sequence[Fact]]
 
@@ -89,7 +89,7 @@ class Analysis:
 
     def _decide(self, eqn: core.JaxprEqn, facts: list[Fact]) -> Decision:
         lazies = lazies_in(facts)
-        if entered := scopes.enter(self, eqn, facts):
+        if entered := control_flow.enter(self, eqn, facts):
             return entered if lazies else (Bind(), entered[1])
         if not eqn.outvars:  # A print, a check or a callback must not change how weights travel.
             arrays = (x for x, var in zip(facts, eqn.invars, strict=True) if size_of(var) > 1)
@@ -109,7 +109,7 @@ class Analysis:
             if not batched and (decision := self._weights_only(eqn, facts)):
                 return decision
         self.fall_back(eqn, facts)
-        return Bind(), scopes.look_inside(self, eqn, facts) or followed
+        return Bind(), control_flow.look_inside(self, eqn, facts) or followed
 
     def _is_island(self, eqn: core.JaxprEqn, facts: list[Fact]) -> bool:
         """Whether it is a `shard_map` that gives each device whole weights, and a gradient of each.

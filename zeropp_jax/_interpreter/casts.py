@@ -13,13 +13,13 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from zeropp_jax._compat import open_jaxpr, scan_arity
-from zeropp_jax._explicit import automatic, is_explicit, typed_as
-from zeropp_jax._grid import Grid
 from zeropp_jax._interpreter.actions import Action, Bind, Enter
 from zeropp_jax._interpreter.execution import Execution
-from zeropp_jax._interpreter.forwarding import forwarded
-from zeropp_jax._interpreter.primitives import ELEMENTWISE, IDENTITIES, size_of
 from zeropp_jax._interpreter.trace import Trace
+from zeropp_jax._jaxpr.forwarding import forwarded
+from zeropp_jax._jaxpr.primitives import ELEMENTWISE, IDENTITIES, size_of
+from zeropp_jax._sharding.explicit_axes import automatic, is_explicit, typed_as
+from zeropp_jax._sharding.mesh_info import Grid
 
 _MOVES = IDENTITIES | frozenset(
     """

@@ -12,18 +12,18 @@ from jax import lax
 from jax.extend import core, source_info_util
 
 from zeropp_jax._compat import open_jaxpr, scan_arity
-from zeropp_jax._explicit import is_explicit, typed_as, untyped
-from zeropp_jax._grid import Grid
-from zeropp_jax._interpreter import pipeline
 from zeropp_jax._interpreter.actions import Action, Bind, Defer, Enter, Island, OwnIsland, Pick
 from zeropp_jax._interpreter.expression import Deferred, Expression, linearize, substitute, unstack
 from zeropp_jax._interpreter.island import run_island, run_own_island
-from zeropp_jax._interpreter.itinerary import Itinerary
-from zeropp_jax._interpreter.ledger import Ledger
 from zeropp_jax._interpreter.operation import Step, squeeze
-from zeropp_jax._interpreter.primitives import CUSTOM_RULES, shape_of, static_indices
-from zeropp_jax._interpreter.relay import gather_layer, is_refetched
-from zeropp_jax._interpreter.weight import Weight
+from zeropp_jax._interpreter.prefetch_queue import Itinerary
+from zeropp_jax._jaxpr.primitives import CUSTOM_RULES, shape_of, static_indices
+from zeropp_jax._sharding.explicit_axes import is_explicit, typed_as, untyped
+from zeropp_jax._sharding.mesh_info import Grid
+from zeropp_jax._weights import prefetch_scan
+from zeropp_jax._weights.accumulator import Ledger
+from zeropp_jax._weights.prefetch import gather_layer, is_refetched
+from zeropp_jax._weights.weight import Weight
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,11 +153,11 @@ class Execution:
             results = inner._body(eqn.params["jaxpr"], action.bodies[0], action.passed, inputs)
             return results[:carried], results[carried:]
 
-        carry, stacked = pipeline.scan(
+        carry, stacked = prefetch_scan.scan(
             turn,
             _without(start, action.passed),
             [
-                pipeline.unscheduled(layers) if i in action.unfetched else layers
+                prefetch_scan.unscheduled(layers) if i in action.unfetched else layers
                 for i, (layers, _) in enumerate(stacks, consts + carried)
             ],
             self.ledger,

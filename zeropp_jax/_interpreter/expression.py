@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from zeropp_jax._interpreter.operation import Lane, Step, expand
-from zeropp_jax._interpreter.weight import Weight
+from zeropp_jax._weights.weight import Weight
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -11,16 +11,16 @@ from jax import lax
 from jax.extend import core
 from jax.sharding import PartitionSpec
 
+from zeropp_jax._comm.route import Level, Route
 from zeropp_jax._compat import open_jaxpr
-from zeropp_jax._grid import Grid
 from zeropp_jax._interpreter.actions import Island
 from zeropp_jax._interpreter.expression import Expression, Recipe, linearize
 from zeropp_jax._interpreter.operation import Operation
-from zeropp_jax._interpreter.parts import fetch, with_sink
-from zeropp_jax._interpreter.primitives import shape_of
 from zeropp_jax._interpreter.reach import reach
-from zeropp_jax._interpreter.weight import Weight, own_value
-from zeropp_jax._route import Level, Route
+from zeropp_jax._jaxpr.primitives import shape_of
+from zeropp_jax._sharding.mesh_info import Grid
+from zeropp_jax._weights.ops import fetch, with_sink
+from zeropp_jax._weights.weight import Weight, own_value
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from jax.extend import core
 
-from zeropp_jax._interpreter.lazy import Fact, Lazy
-from zeropp_jax._interpreter.primitives import PRODUCTS, shape_of
+from zeropp_jax._interpreter.abstract import Fact, Lazy
 from zeropp_jax._interpreter.usage import is_scattered
+from zeropp_jax._jaxpr.primitives import PRODUCTS, shape_of
 
 
 def cut(eqn: core.JaxprEqn, facts: list[Fact]) -> list[Fact]:

@@ -9,9 +9,9 @@ import jax
 from jax import lax
 from jax.extend import core
 
-from zeropp_jax._grid import only
-from zeropp_jax._interpreter.parallel import OperandDims, parallel_dims, resized
-from zeropp_jax._interpreter.primitives import PLACEMENTS, placement_spec, shape_of
+from zeropp_jax._jaxpr.parallel_dims import OperandDims, parallel_dims, resized
+from zeropp_jax._jaxpr.primitives import PLACEMENTS, placement_spec, shape_of
+from zeropp_jax._sharding.mesh_info import only
 
 
 @dataclasses.dataclass(frozen=True)

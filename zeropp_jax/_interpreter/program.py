@@ -7,21 +7,22 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from zeropp_jax import _checkify
-from zeropp_jax._explicit import automatic, is_explicit, typed, untyped
-from zeropp_jax._grid import Grid
+from zeropp_jax._comm.route import Route
+from zeropp_jax._interpreter.abstract import Lazy
 from zeropp_jax._interpreter.actions import Bind
 from zeropp_jax._interpreter.analysis import Analysis
-from zeropp_jax._interpreter.batch import Origin, Rows, row_dim
+from zeropp_jax._interpreter.batch_dims import Origin, Rows
 from zeropp_jax._interpreter.execution import Execution
-from zeropp_jax._interpreter.itinerary import Itinerary
-from zeropp_jax._interpreter.lazy import Lazy
-from zeropp_jax._interpreter.ledger import Ledger
-from zeropp_jax._interpreter.parts import without_derivative
+from zeropp_jax._interpreter.prefetch_queue import Itinerary
 from zeropp_jax._interpreter.trace import Trace
 from zeropp_jax._interpreter.usage import summarize
-from zeropp_jax._interpreter.weight import Timing, Weight, ready_together
-from zeropp_jax._route import Route
+from zeropp_jax._jaxpr import checkify
+from zeropp_jax._pytree.tree import row_dim
+from zeropp_jax._sharding.explicit_axes import automatic, is_explicit, typed, untyped
+from zeropp_jax._sharding.mesh_info import Grid
+from zeropp_jax._weights.accumulator import Ledger
+from zeropp_jax._weights.ops import without_derivative
+from zeropp_jax._weights.weight import Timing, Weight, ready_together
 
 
 class Program:
@@ -97,7 +98,7 @@ class Program:
         execution = Execution(self._grid, ledger=ledger, itinerary=itinerary)
         with automatic(self._grid):
             inputs = [*self._closure, *weights, *batch, *rest]
-            if _checkify.is_checking() and (plain := _checkify.without_prints(self._jaxpr)):
+            if checkify.is_checking() and (plain := checkify.without_prints(self._jaxpr)):
                 constant = jax.tree.map(jax.lax.stop_gradient, inputs)
                 Execution(self._grid).run(plain, [Bind(gather=False)] * len(plain.eqns), constant)
             results = execution.run(self._jaxpr, self._actions, inputs)

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 
 from zeropp_jax._interpreter.expression import Recipe
 from zeropp_jax._interpreter.operation import Operation
-from zeropp_jax._interpreter.primitives import ELEMENTWISE, REPEATS
-from zeropp_jax._tree import is_inexact
+from zeropp_jax._jaxpr.primitives import ELEMENTWISE, REPEATS
+from zeropp_jax._pytree.tree import is_inexact
 
 # These are linear in each operand, and have no negative coefficient of their own.
 _LINEAR = REPEATS | frozenset(

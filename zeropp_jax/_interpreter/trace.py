@@ -8,11 +8,11 @@ import jax
 from jax.extend import core
 
 from zeropp_jax._compat import prune, trace
-from zeropp_jax._editing import edited
-from zeropp_jax._explicit import automatic, either_way, is_explicit
-from zeropp_jax._grid import Grid
-from zeropp_jax._interpreter import clamping
-from zeropp_jax._interpreter.forwarding import tokens
+from zeropp_jax._jaxpr import clamping
+from zeropp_jax._jaxpr.editing import edited
+from zeropp_jax._jaxpr.forwarding import tokens
+from zeropp_jax._sharding.explicit_axes import automatic, either_way, is_explicit
+from zeropp_jax._sharding.mesh_info import Grid
 
 # From lists of weights, of the batch's arrays and of the others, to a list of results and, for
 # each of those, the array that it replaces or `None`.

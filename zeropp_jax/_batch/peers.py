@@ -1,0 +1,258 @@
+"""Ends a job whose processes have different batches. No step waits for the comparison.
+
+Each process writes a line for each batch to a connection with the first one, where threads compare
+them. A collective could not carry that: `shard_batch` may run in a thread, and collectives from two
+threads start in a different order in each process.
+"""
+
+import atexit
+import contextlib
+import functools
+import hmac
+import json
+import os
+import secrets
+import socket
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+
+from zeropp_jax._batch.comparison import Batch, Comparison
+from zeropp_jax._distributed import env, initialize
+from zeropp_jax._sharding import multihost
+from zeropp_jax._sharding.mesh_info import Grid
+
+_TICK_SECONDS = 5
+_CONNECT_SECONDS = 10
+_EXIT_SECONDS = 300  # As long as JAX waits for the other processes.
+_reporters: dict[tuple[int, ...], Callable[[Batch], None]] = {}
+
+
+def connect(grid: Grid) -> None:
+    """Links the processes of a mesh. The first time, all of them must call it."""
+    if not (jax.distributed.is_initialized() and isinstance(grid.mesh, jax.sharding.Mesh)):
+        return
+    initialize.avoid_the_cache_on_cpu()
+    processes = _processes(grid)
+    is_real = grid.mesh.devices.flat[0] in jax.devices()  # Others exist only to compile for.
+    if processes in _reporters or jax.process_index() not in processes or not is_real:
+        return
+    if not multihost.can_compare(grid):
+        return
+    is_one_host = len(set(_exchange(grid, socket.gethostname()).values())) == 1
+    if jax.process_index() == processes[0]:
+        server = _Server(processes, _own_names(is_one_host))
+        _exchange(grid, server.address)
+        _reporters[processes] = server.report
+    else:
+        _reporters[processes] = _Client(*_exchange(grid, None)[processes[0]]).report
+
+
+def report(grid: Grid, leaves: dict[str, str], checksum: int | None) -> None:
+    """Has a batch compared, as the next of this thread."""
+    if reporter := _reporters.get(processes := _processes(grid)):
+        reporter(Batch.next(processes, leaves, checksum))
+
+
+class _Server:
+    """The first process's end."""
+
+    def __init__(self, processes: tuple[int, ...], names: list[str]) -> None:
+        self._own, self._comparison = processes[0], Comparison(processes)
+        self._clients: dict[int, socket.socket] = {}
+        self._lock, self._devices = threading.Lock(), _Devices()
+        host = names[0] if env.is_loopback(names[0]) else ""
+        both = not host and socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+        listener = socket.create_server(
+            (host, 0), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+        )
+        self._token = secrets.token_hex(16)
+        self.address = names, listener.getsockname()[1], self._token
+        _start(self._accept, listener)
+        _start(self._watch)
+        atexit.register(self._devices.finish, lambda: self._end(self._own))
+
+    def report(self, batch: Batch, process: int | None = None) -> None:
+        with self._lock:
+            process = self._own if process is None else process
+            self._abort(self._comparison.add(process, batch, time.monotonic()))
+
+    def _accept(self, listener: socket.socket) -> None:
+        with listener:  # If this fails, no process is left writing to a full queue.
+            while True:
+                _start(self._serve, listener.accept()[0])
+
+    def _serve(self, client: socket.socket) -> None:
+        client.settimeout(_EXIT_SECONDS)
+        with client, client.makefile("rb") as lines:
+            token, _, number = lines.readline(64).partition(b" ")
+            if not hmac.compare_digest(token, self._token.encode()):
+                return
+            client.settimeout(None)
+            with self._lock:
+                self._clients[process := int(number)] = client
+            for line in lines:
+                if not line.endswith(b"\n"):  # The process was killed.
+                    return
+                if fields := json.loads(line):
+                    self.report(Batch(*fields), process)
+                else:
+                    self._end(process)
+
+    def _end(self, process: int) -> None:
+        with self._lock:
+            self._comparison.end(process)
+            self._abort(self._comparison.overdue(time.monotonic()))
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(_TICK_SECONDS)
+            with self._lock:
+                self._abort(self._comparison.overdue(time.monotonic()))
+                if shortage := self._comparison.shortage(time.monotonic()):
+                    process, message, in_vain = shortage
+                    if process == self._own:
+                        self._devices.check(message, in_vain)
+                    elif process in self._clients:
+                        _send(self._clients[process], [message, in_vain])
+
+    def _abort(self, message: str | None) -> None:
+        if message:
+            for client in self._clients.values():
+                _send(client, message)
+            _abort(message)
+
+
+class _Client:
+    """Any other process's end."""
+
+    def __init__(self, names: list[str], port: int, token: str) -> None:
+        self._lock, self._devices = threading.Lock(), _Devices()
+        self._server: socket.socket | None = None
+        for name in names:
+            with contextlib.suppress(OSError):
+                self._server = socket.create_connection((name, port), _CONNECT_SECONDS)
+                break
+        if self._server is None:
+            warnings.warn(
+                f"Process {jax.process_index()} cannot reach port {port} of {' or '.join(names)}, "
+                "so its batches are not compared with the others': let the hosts reach each other "
+                "on any port.",
+                stacklevel=2,
+            )
+            return
+        self._server.settimeout(None)
+        self._server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._server.sendall(f"{token} {jax.process_index()}\n".encode())
+        _start(self._listen, self._server)
+        atexit.register(self._devices.finish, lambda: self.report(None))
+
+    def report(self, batch: Batch | None) -> None:
+        """`None` says that there are no more."""
+        if self._server:
+            with self._lock:
+                _send(self._server, batch)
+
+    def _listen(self, server: socket.socket) -> None:
+        for order in map(json.loads, server.makefile("rb")):
+            if isinstance(order, str):
+                _abort(order)
+            self._devices.check(*order)
+
+
+class _Devices:
+    """Tells a process that waits for another from one that has only drawn its batches ahead."""
+
+    def __init__(self) -> None:
+        self._lock, self._finished = threading.Lock(), False
+        self._before: set[tuple[str, int]] = set()
+        self._said = ""
+
+    def check(self, message: str, in_vain: bool) -> None:
+        """Says `message` if an array that was unfinished at the last tick still is."""
+        with self._lock:
+            now = set() if self._finished else {(message, x) for x in _unfinished()}
+            is_stuck, self._before = bool(now & self._before), now
+        if is_stuck and in_vain:
+            _abort(message)
+        if is_stuck and message != self._said:
+            print(f"zeropp_jax: {message}", file=sys.stderr, flush=True)
+            self._said = message
+
+    def finish(self, announce: Callable[[], None]) -> None:
+        """At exit: announces the end once the steps that are under way are done."""
+        has_crashed = hasattr(sys, "last_value")
+        deadline = time.monotonic() + (0 if has_crashed else _EXIT_SECONDS)
+        while (left := _unfinished()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        with self._lock:  # JAX is about to drop its back end, and asking would start a new one.
+            self._finished = True
+        if not left:
+            announce()
+
+
+def _unfinished() -> set[int]:
+    found = set()
+    for x in jax.live_arrays():
+        with contextlib.suppress(RuntimeError):  # It was donated meanwhile, or its step has failed.
+            if not (x.is_fully_addressable or x.is_ready()):
+                found.add(id(x))
+    return found
+
+
+@functools.cache
+def _processes(grid: Grid) -> tuple[int, ...]:
+    return tuple(sorted({device.process_index for device in grid.mesh.devices.flat}))
+
+
+def _exchange(grid: Grid, value: Any) -> dict[int, Any]:
+    """Each process's value."""
+    row = np.frombuffer(json.dumps(value).encode().ljust(1024), np.uint8)
+    rows = zip(grid.mesh.devices.flat, multihost.gathered(grid, lambda _: row), strict=True)
+    return {device.process_index: json.loads(row.tobytes()) for device, row in rows}
+
+
+def _own_names(is_one_host: bool) -> list[str]:
+    """Where the others may reach this process. A job that is on loopback stays there."""
+    coordinator = initialize.joined.get("coordinator_address", "").rpartition(":")[0].strip("[]")
+    if env.is_loopback(coordinator):
+        return [coordinator]
+    if is_one_host and not coordinator:
+        return ["127.0.0.1"]
+    names = [socket.gethostname()]
+    with contextlib.suppress(OSError):
+        names.insert(0, socket.gethostbyname(names[0]))
+    if coordinator and initialize.joined.get("process_id") == 0:
+        names.insert(0, coordinator)
+    return [name for name in dict.fromkeys(names) if not env.is_loopback(name)] or names
+
+
+def _start(f: Callable[..., None], *args: Any) -> None:
+    def run() -> None:
+        with contextlib.suppress(OSError):  # JAX and the launcher report a process that is gone.
+            f(*args)
+
+    threading.Thread(target=run, name="zeropp-peers", daemon=True).start()
+
+
+def _send(connection: socket.socket, value: Any) -> None:
+    with contextlib.suppress(OSError):
+        connection.sendall(json.dumps(value).encode() + b"\n")
+
+
+def _abort(message: str) -> NoReturn:
+    """An exception would not do: the main thread may wait in a collective, or be about to save."""
+    with contextlib.suppress(OSError):
+        os.write(2, f"zeropp_jax: error: {message}\n".encode())
+        for listener in env.abort_listeners:
+            listener(message)
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+    os._exit(1)

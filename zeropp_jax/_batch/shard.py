@@ -1,0 +1,116 @@
+"""Puts each process's rows on the mesh, as part of one batch."""
+
+import functools
+import numbers
+import zlib
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from zeropp_jax._batch import peers
+from zeropp_jax._pytree.tree import PyTree, is_array, is_key, named_arrays, path_name, split_arrays
+from zeropp_jax._sharding import multihost
+from zeropp_jax._sharding.mesh_info import Axes, Grid, spec_of
+
+
+def shard_batch(grid: Grid, batch: PyTree, batch_dim: int) -> PyTree:
+    arrays = named_arrays(batch)
+    if any(isinstance(x, jax.core.Tracer) for _, x in arrays):
+        raise ValueError("shard_batch got a traced batch: call it outside jit, on real arrays.")
+    if grid.mesh.is_multi_process and jax.distributed.is_initialized():
+        peers.report(grid, *_described(grid, batch, batch_dim))
+    shardings, found, copied = [], {}, False
+    for path, x in arrays:
+        dim = min(batch_dim, x.ndim - 1) if x.ndim else None
+        sharding = split = grid.sharding(grid.rows(dim))
+        if dim is not None and not (isinstance(x, jax.Array) and x.sharding == split):
+            own = multihost.is_own(grid, x)
+            sharding = _sharding(grid, path, x.shape[dim], dim, own)
+            found[x.shape[dim]] = path
+            copied |= own and sharding != split
+        shardings.append(sharding)
+    if len(found) > 1 and (batch_dim or copied):  # One of them may have no rows to join.
+        raise ValueError(
+            f"With batch_dim={batch_dim}, the batch's leaves have different numbers of rows, "
+            f"{ {path: rows for rows, path in found.items()} }: move each one's rows there, and "
+            "pass what has none beside the batch."
+        )
+    return split_arrays(batch)[1](
+        (multihost.from_rows if multihost.is_own(grid, x) else jax.device_put)(x, sharding)
+        for (_, x), sharding in zip(arrays, shardings, strict=True)
+    )
+
+
+def _sharding(grid: Grid, path: str, rows: int, dim: int, own: bool) -> NamedSharding:
+    """Rows that the devices cannot share are copied, within the process that has them."""
+    name = f"batch leaf {path}" if path else "batch"
+    if rows == 0:
+        raise ValueError(f"{name} has no rows: skip that batch, or pad and mask it.")
+    parts = len(_held(grid, grid.row_axes)[jax.process_index()]) if own else grid.size
+    if rows % parts == 0:
+        return grid.sharding(grid.rows(dim))
+    if not own:
+        return grid.sharding(jax.P())
+    for axes in (grid.row_axes[:count] for count in range(len(grid.row_axes))):
+        is_aligned = _is_even(grid) and _held(grid, axes) == _held(grid, grid.row_axes)
+        if is_aligned and rows % (parts * grid.count(axes) // grid.size) == 0:
+            return grid.sharding(spec_of([()] * dim + [axes]))
+    below = rows - rows % parts
+    raise ValueError(
+        f"{name} has {rows} rows, which this process's {parts} devices cannot share equally, and "
+        f"other processes have devices in their node: use a multiple of {parts}, such as "
+        f"{f'{below} or ' * bool(below)}{below + parts}, or pad and mask it."
+    )
+
+
+@functools.cache
+def _held(grid: Grid, axes: Axes) -> dict[int, set[int]]:
+    """The rows that each process holds, of one for each device, if these axes split them."""
+    held: dict[int, set[int]] = {}
+    indices: Any = grid.sharding(spec_of([axes])).devices_indices_map((grid.size,))
+    for device, (rows,) in indices.items():
+        held.setdefault(device.process_index, set()).update(range(grid.size)[rows])
+    return held
+
+
+@functools.cache
+def _is_even(grid: Grid) -> bool:
+    """Whether all processes hold equal shares of a batch."""
+    return len(set(map(len, _held(grid, grid.row_axes).values()))) == 1
+
+
+def _described(grid: Grid, batch: PyTree, batch_dim: int) -> tuple[dict[str, str], int | None]:
+    """What must be the same in every process, and a checksum of rows that the first one holds too.
+
+    Leaves that are not numbers, such as file names, may differ.
+    """
+    held = _held(grid, grid.row_axes)
+    own = held[jax.process_index()]
+
+    def describe(x: Any) -> str:
+        if not is_array(x):
+            return repr(x)
+        shape = list(x.shape)
+        dtype: Any = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+        if not multihost.is_own(grid, x):
+            return f"a global {dtype}{shape}"
+        if not shape:
+            value = multihost.on_host(x)
+            return f"{dtype}({value if is_key(x) else value.astype(dtype)!s})"
+        if not _is_even(grid):
+            dim = min(batch_dim, x.ndim - 1)
+            shape[dim] = shape[dim] * grid.size // len(own)
+            return f"a part of {dtype}{shape}"
+        return f"{dtype}{shape}"
+
+    leaves = {
+        path_name(path): describe(x)
+        for path, x in jax.tree.leaves_with_path(batch)
+        if is_array(x) or isinstance(x, numbers.Number)
+    }
+    if own != held[min(held)] or [*held.values()].count(own) == 1:
+        return leaves, None
+    sums = [multihost.checksum(x) for _, x in named_arrays(batch) if multihost.is_own(grid, x)]
+    return leaves, zlib.crc32(np.array(sums, np.uint32).data)

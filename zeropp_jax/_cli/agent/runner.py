@@ -1,0 +1,97 @@
+"""Runs the user's script in this process, as `python` would, and reports a failure at once.
+
+A JAX process that fails does not exit: it waits five minutes for its peers to shut down with it,
+while they wait for it in a collective.
+
+Usage: python -P -m zeropp_jax._cli.runner SOCKET (-m MODULE | -- SCRIPT) ARGUMENTS...
+"""
+
+import contextlib
+import importlib.machinery
+import importlib.util
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+import types
+from typing import Any
+
+from zeropp_jax._cli.agent.protocol import Failure
+from zeropp_jax._distributed import env
+
+
+def main() -> None:
+    supervisor = socket.socket(fileno=int(sys.argv[1]))
+    supervisor.set_inheritable(False)
+    threading.Thread(target=_end_with, args=(supervisor,), daemon=True).start()
+    env.abort_listeners.append(lambda cause: supervisor.sendall(Failure(1, cause).encode()))
+    as_module, sys.argv = sys.argv[2] == "-m", sys.argv[3:]
+    pid = os.getpid()
+    if failure := _run(as_module):
+        if os.getpid() == pid:  # Not in a fork of the script.
+            supervisor.sendall(failure._replace(raised=True).encode())
+        sys.exit(failure.status)
+
+
+def _run(as_module: bool) -> Failure | None:
+    target = sys.argv[0]
+    if not os.environ.get("PYTHONSAFEPATH"):
+        sys.path.insert(0, os.getcwd() if as_module else os.path.dirname(os.path.realpath(target)))
+    try:
+        spec: Any = _find_module(target) if as_module else _find_script(target)
+        if spec is None:
+            kind = "module" if as_module else "script"
+            return Failure(2, f"there is no {kind} {target} in {os.getcwd()}")
+        # Unlike under runpy, the script stays `__main__` to the end, so that its classes pickle.
+        sys.modules["__main__"] = script = importlib.util.module_from_spec(spec)
+        script.__name__ = "__main__"
+        if as_module:
+            sys.argv[0] = spec.origin
+        else:
+            script.__spec__ = script.__package__ = None
+        exec(_code(spec, as_module), vars(script))
+    except SystemExit as exit:
+        if isinstance(exit.code, int | None):
+            status = (exit.code or 0) % 256
+            return Failure(status, "") if status else None
+        print(exit.code, file=sys.stderr)
+        return Failure(1, str(exit.code))
+    except BaseException as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals is globals():
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+        summary = traceback.format_exception_only(error)
+        return Failure(status, next(line for line in summary if not line.startswith(" ")))
+    return None
+
+
+def _find_module(name: str) -> importlib.machinery.ModuleSpec | None:
+    spec = importlib.util.find_spec(name)
+    is_package = spec and spec.submodule_search_locations is not None
+    return importlib.util.find_spec(f"{name}.__main__") if is_package else spec
+
+
+def _find_script(path: str) -> importlib.machinery.ModuleSpec | None:
+    loader = importlib.machinery.SourceFileLoader("__main__", os.path.abspath(path))
+    return importlib.util.spec_from_loader("__main__", loader) if os.path.isfile(path) else None
+
+
+def _code(spec: Any, as_module: bool) -> types.CodeType:
+    if as_module:
+        return spec.loader.get_code(spec.name)
+    return compile(spec.loader.get_data(spec.origin), spec.origin, "exec")  # Nothing is cached.
+
+
+def _end_with(supervisor: socket.socket) -> None:
+    """If the supervisor is killed, nobody else would stop the script."""
+    with contextlib.suppress(OSError):
+        supervisor.recv(1)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Reads Orbax checkpoints and writes safetensors files, for `zeropp export`."""

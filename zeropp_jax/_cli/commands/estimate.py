@@ -1,0 +1,149 @@
+"""Estimate each plan's memory and traffic from a model's size. It needs no accelerator."""
+
+import argparse
+import dataclasses
+import functools
+import json
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from zeropp_jax._cli import quantities
+from zeropp_jax._cli.arguments import Parser, whole_number
+from zeropp_jax._tables import as_bytes, as_table, as_time
+
+_NOT_COUNTED = (
+    "Activations are not counted, nor the layer being computed: a plan that fits must leave room."
+)
+
+
+def configure(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--params", type=quantities.count, required=True, help="the model's, such as 70B or 124M")
+    add(
+        "--tied_params",
+        type=functools.partial(quantities.count, least=0),
+        default=0,
+        help="how many of those are used twice, as a tied embedding is (default: none)",
+    )
+    add("--width", type=whole_number(1, 10**6), help="its hidden size (default: a power of two)")
+    add("--nodes", type=whole_number(1, 10**6), required=True, metavar="N")
+    add("--devices_per_node", type=whole_number(1, 10**6), required=True, metavar="L")
+    add("--microbatches", type=whole_number(1, 10**6), metavar="K", help="in a step (default: 1)")
+    add("--bandwidth", type=quantities.rate, help="into one node, such as 100Gbit or 12.5GB/s")
+    add("--device_memory", type=quantities.size, metavar="SIZE", help="such as 80GB or 16GiB")
+    add("--offload", action="store_true", help="keep the optimizer's state in host memory")
+    add("--config", type=Path, metavar="FILE", help="a DeepSpeed config, whose plan comes first")
+    add("--ignore", action="append", default=[], metavar="KEY", help="of the config; repeatable")
+    add("--json", action="store_true", help="print JSON instead of a table")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.ignore and args.config is None:
+        raise ValueError("--ignore names a key of a config: add --config FILE")
+    if args.tied_params > args.params:
+        raise ValueError(f"--tied-params {args.tied_params} is more than --params {args.params}")
+    os.environ["JAX_PLATFORMS"] = "cpu"  # A job may be using this host's accelerators.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        result = _estimate(args)
+    for warning in caught:
+        print(f"zeropp estimate: warning: {warning.message}", file=sys.stderr)
+    print(json.dumps(result, indent=2) if args.json else "\n\n".join(_paragraphs(result)))
+    return 0
+
+
+def _estimate(args: argparse.Namespace) -> dict[str, Any]:
+    from zeropp_jax._deepspeed.estimate import read_sketch
+    from zeropp_jax._errors import warn
+    from zeropp_jax._report.estimate import (
+        Job,
+        Sketch,
+        candidates,
+        estimate,
+        undivided,
+        usual_width,
+    )
+
+    nodes, local_size = args.nodes, args.devices_per_node
+    width = args.width or usual_width(args.params)
+    job = Job(args.params, width, args.tied_params, args.microbatches or 1, offload=args.offload)
+    plans: list[tuple[str, Sketch, int | None]] = []
+    dtype: Any = "bfloat16"
+    if args.config is not None:
+        plan, job = read_sketch(args.config, args.ignore, nodes, local_size, job, args.microbatches)
+        plans, dtype = [("config", plan, None)], plan.compute_dtype
+    for recipe, options, bits in candidates(job.microbatches):
+        plan = Sketch.of(1, nodes, local_size, compute_dtype=dtype, **options)
+        plans.append((recipe, plan, bits))
+    if any(undivided(plan, job) for _, plan, _ in plans):
+        warn(
+            f"{nodes} x {local_size} devices do not divide a width of {width}, so several hold "
+            "each shard, and the figures depend on your model's shapes. "
+            + ("Zero.report has its own." if args.width else "Name its --width.")
+        )
+
+    def row(recipe: str, plan: Sketch, bits: int | None) -> dict[str, Any]:
+        found, room = estimate(plan, job, bits), args.device_memory
+        return dict(
+            stage=plan.stage,
+            secondary_partition=plan.secondary_partition,
+            accumulate_in_node=plan.accumulate_in_node,
+            replicas=plan._grid.replicas,
+            recipe=recipe,
+            memory_bytes=found.memory_bytes,
+            **dataclasses.asdict(found),
+            link_seconds=args.bandwidth and found.cross_node_bytes / args.bandwidth,
+            fits=room and found.memory_bytes <= room,
+        )
+
+    return dataclasses.asdict(job) | dict(
+        nodes=nodes,
+        devices_per_node=local_size,
+        compute_dtype=dtype or "float32",
+        bandwidth_bytes_per_second=args.bandwidth,
+        device_memory_bytes=args.device_memory,
+        plans=[row(*plan) for plan in plans],
+        note=_NOT_COUNTED,
+    )
+
+
+def _paragraphs(result: dict[str, Any]) -> Iterator[str]:
+    plans, parts, room = result["plans"], result["microbatches"], result["device_memory_bytes"]
+    yield (
+        f"A GPT of {result['parameters']:,} parameters and width {result['width']}, on "
+        f"{result['nodes']} x {result['devices_per_node']} devices (nodes x local)\n"
+        f"In {result['compute_dtype']}, with {parts} "
+        f"micro-batch{'es' * (parts > 1)} a step. Optimizer moments: {result['moments']}, "
+        f"in {'host' if result['offload'] else 'device'} memory"
+    )
+    columns = {
+        "stage": _stage,
+        "recipe": lambda x: x["recipe"],
+        "state": lambda x: as_bytes(x["state_bytes"]),
+        "memory": lambda x: as_bytes(x["memory_bytes"]),
+        "host": result["offload"] and (lambda x: as_bytes(x["host_bytes"])),
+        "cross-node": lambda x: as_bytes(x["cross_node_bytes"]),
+        "link": result["bandwidth_bytes_per_second"] and (lambda x: as_time(x["link_seconds"])),
+        "fits": room and (lambda x: "yes" if x["fits"] else "no"),
+    }
+    shown = {name: cell for name, cell in columns.items() if cell}
+    yield as_table([list(shown), *([cell(plan) for cell in shown.values()] for plan in plans)])
+    yield (
+        "Memory is per device: the state (float32 masters and moments), gradients and weight "
+        f"copies.\nTraffic is what enters one node in a step.\n{result['note']}"
+    )
+    if room and not any(plan["fits"] for plan in plans):
+        remedy = "use more devices" + ", or --offload" * (not result["offload"])
+        yield f"No plan fits into {as_bytes(room)}: {remedy}."
+
+
+def _stage(plan: dict[str, Any]) -> str:
+    return (
+        f"{plan['stage']}{' + hpZ' * plan['secondary_partition']}"
+        + ", no node sums" * (not plan["accumulate_in_node"])
+        + f", {plan['replicas']} replicas" * (plan["replicas"] > 1)
+    )

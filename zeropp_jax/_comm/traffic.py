@@ -1,0 +1,45 @@
+"""Counts what the hops in a traced program carry."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax.extend import core
+
+from zeropp_jax._compat import open_jaxpr, prune, trace
+from zeropp_jax._jaxpr.primitives import bytes_of
+from zeropp_jax._sharding.mesh_info import Grid
+
+_COLLECTIVES = ("all_gather", "all_gather_invariant", "all_to_all", "reduce_scatter")
+HEALING = "copy_healing"  # The name of the scope in which masters replace a weight copy.
+
+
+def received_bytes(grid: Grid, f: Callable[..., Any], *args: Any) -> tuple[int, int]:
+    """What one device receives from its own node and from others when `f(*args)` runs.
+
+    A `cond` counts as its busiest branch, and a `while` as one turn. No weight copy needs healing.
+    """
+
+    def count(jaxpr: Any) -> np.ndarray:
+        received = np.zeros(2, np.int64)
+        for eqn in open_jaxpr(jaxpr)[0].eqns:
+            name = eqn.primitive.name
+            if HEALING in str(eqn.source_info.name_stack):
+                continue
+            inner = [count(body) for body in core.jaxprs_in_params(eqn.params)]
+            if name in _COLLECTIVES:
+                axes = eqn.params["axis_name"]
+                axes = axes if isinstance(axes, tuple) else (axes,)
+                if set(axes) <= set(grid.mesh.axis_names):
+                    peers, across = grid.count(axes), not set(axes).isdisjoint(grid.across)
+                    whole = max(map(bytes_of, [eqn.invars[0], eqn.outvars[0]]))
+                    received[int(across)] += whole // peers * (peers - 1)
+            elif name == "cond":
+                received += np.max(inner, axis=0)
+            else:
+                received += sum(inner) * (eqn.params["length"] if name == "scan" else 1)
+        return received
+
+    jaxpr, *_ = trace(f, *args)
+    in_node, cross_node = count(prune(jaxpr, [True] * len(jaxpr.outvars))).tolist()
+    return in_node, cross_node

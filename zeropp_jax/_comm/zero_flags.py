@@ -1,0 +1,64 @@
+"""Flags for the rows and columns of a gradient that are not zero. This runs per device.
+
+A codec spreads its rounding over neighbours, and Adam would turn that noise into whole steps of
+weights that nothing reaches. So flags travel with each term, and a shard's owner clears what no
+device has flagged.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels._rows import Rows
+from zeropp_jax._sharding.layout import Layout
+
+Spans = tuple[int, ...]  # For each kind of flag, the dimension of a layer that it spans.
+ELEMENTS: Spans = ()  # Each element has a flag of its own, which needs nothing in this file.
+
+_SHORTEST_ROW, _SHORTEST_OTHER = 4, 8  # A flag costs one bit for all that it spans.
+
+
+def rows_and_columns(shape: Sequence[int]) -> Spans:
+    """The two longest dimensions of a layer, and its others where flags are cheap.
+
+    A short first dimension numbers experts or the like, so it gets no flag that spans it.
+    """
+    dims = sorted((d for d, n in enumerate(shape) if n > 1), key=lambda d: (shape[d], d))
+    if len(dims) < 2:
+        return ELEMENTS
+    shortest = [math.inf, *[_SHORTEST_OTHER] * (len(shape) - 2), _SHORTEST_ROW]
+    return tuple(d for d in sorted(dims) if d in dims[-2:] or shape[d] >= shortest[d])
+
+
+def count(layout: Layout, spans: Spans) -> int:
+    """The flags of one layer of a shard."""
+    return sum(_of_kind(layout.shard().rows_in_leaf, span).size for span in spans)
+
+
+def nonzero(gradient: jax.Array, layout: Layout, spans: Spans) -> jax.Array:
+    """The flags of each shard of a whole gradient: `(*parts, *stack, count)`. NaN sets them."""
+    rows = layout.rows_in_leaf
+    # XLA's CPU back end has a faster maximum of bytes than of truths.
+    found = (gradient.reshape(rows.shape) != 0).astype(jnp.uint8)
+    kinds = [_of_kind(rows, span).take(found.max(rows.columns[span])) for span in spans]
+    return jnp.concatenate(kinds, axis=-1).astype(bool)
+
+
+def flagged(flags: jax.Array, layout: Layout, spans: Spans) -> jax.Array:
+    """For each element of a shard, whether all its flags are set. Those are `(*stack, count)`."""
+    rows = layout.shard().rows_in_leaf
+    kinds = [_of_kind(rows, span) for span in spans]
+    parts = jnp.split(flags, list(itertools.accumulate(x.size for x in kinds[:-1])), axis=-1)
+    found = (kind.put(part[None, None]) for kind, part in zip(kinds, parts, strict=True))
+    return functools.reduce(jnp.logical_and, found).reshape(layout.shard_shape)
+
+
+def _of_kind(rows: Rows, span: int) -> Rows:
+    """The rows of an array that has one entry where these have the dimension `span`."""
+    shape = tuple(1 if dim == rows.columns[span] else n for dim, n in enumerate(rows.shape))
+    return dataclasses.replace(rows, shape=shape, length=math.prod(shape[d] for d in rows.columns))

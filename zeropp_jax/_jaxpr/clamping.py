@@ -1,0 +1,42 @@
+"""Clamps the starts of dynamic slices, which XLA's partitioner forgets to before JAX 0.12.1.
+
+On one device, a slice that would end outside its array is moved back inside. There, a slice that
+is split over devices reads other elements instead.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from zeropp_jax._compat import open_jaxpr
+from zeropp_jax._jaxpr.primitives import shape_of
+
+IS_NEEDED = jax.__version_info__ < (0, 12, 1)
+_FIRST_START = {"dynamic_slice": 1, "dynamic_update_slice": 2}
+
+
+def clamped(eqn: core.JaxprEqn) -> list[core.JaxprEqn] | None:
+    name = eqn.primitive.name
+    if name not in _FIRST_START:
+        return [eqn] if name == "shard_map" else None  # XLA does not split the batch in there.
+    operands, clamps = list(eqn.invars), []
+    window = shape_of(eqn.outvars[0] if name == "dynamic_slice" else operands[1])
+    sizes = zip(shape_of(operands[0]), window, strict=True)
+    for i, (whole, size) in enumerate(sizes, _FIRST_START[name]):
+        start, last = operands[i], whole - size
+        if size > 1 and last > 0 and not (isinstance(start, core.Literal) and start.val <= last):
+            clamps.append(_minimum(eqn, start, last))
+            operands[i] = clamps[-1].outvars[0]
+    return [*clamps, eqn.replace(invars=operands)] if clamps else [eqn]
+
+
+def _minimum(eqn: core.JaxprEqn, start: Any, last: int) -> core.JaxprEqn:
+    dtype = start.aval.dtype
+    limit = np.array(min(last, np.iinfo(dtype).max), dtype)
+    with eqn.ctx.manager:
+        (made,) = open_jaxpr(jax.make_jaxpr(functools.partial(lax.min, limit))(start.aval))[0].eqns
+    return made.replace(invars=[made.invars[0], start])

@@ -1,0 +1,1 @@
+"""Makes, loads and shards parameters, and keeps their persistent compute copy."""

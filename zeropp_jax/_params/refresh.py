@@ -1,0 +1,136 @@
+"""Moves a weight copy towards its masters by quantized differences.
+
+A difference is taken from the copy itself, so what one refresh rounds away is part of the next.
+Every holder adds the same decoded bytes, the sender too, so all holders stay the same.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels import _difference
+from pallas_kernels._format import DTYPES
+from zeropp_jax._comm.codec import Codec, difference_codec
+from zeropp_jax._comm.hops import encode_shard, gather, gather_encoded
+from zeropp_jax._comm.route import Level, Route
+from zeropp_jax._comm.wire import Packed
+from zeropp_jax._params import weight_copy
+from zeropp_jax._params.checksums import checksums, sums
+from zeropp_jax._params.shard import examine
+from zeropp_jax._params.weight_copy import WeightCopy
+from zeropp_jax._plan import Plan
+from zeropp_jax._pytree.trainable import NamedLeaf, Role
+from zeropp_jax._pytree.tree import PyTree
+
+# A leaf that its difference leaves further from its master than this share travels exactly.
+_TOLERANCE = 0.05
+
+
+def choose_codec(bits: Any, codec: Any) -> Codec:
+    if codec is None:
+        return difference_codec("bits", 4 if bits is None else bits)
+    if not isinstance(codec, Codec) or bits not in (None, codec.bits):
+        raise ValueError(
+            f"codec={codec!r} with bits={bits!r} is not valid: give a Codec or the bits, not both."
+        )
+    return codec
+
+
+def refresh(plan: Plan, copy: WeightCopy, params: PyTree, codec: Codec) -> WeightCopy:
+    weight_copy.check_type("copy", copy)
+    if not copy._refreshed:
+        raise ValueError(
+            "copy holds only frozen leaves, which need no refresh: to refresh trained ones, make "
+            "it with include_trained=True."
+        )
+    given = {path: x for path, x, _ in examine(plan, params, None)[1]}
+    if missing := [path for path in copy._refreshed if path not in given]:
+        raise ValueError(f"params lacks the leaf {missing[0]} of the copy: pass the whole tree.")
+    masters = {path: given[path] for path in copy._refreshed}
+    for path, x in masters.items():
+        weight_copy.check_leaf(plan, "copy", copy, NamedLeaf(path, x, Role.TRAINED))
+    routes = {p: difference_route(plan, p, x, codec) for p, x in masters.items()}
+    refreshed = functools.partial(_refreshed, plan, routes)
+    return weight_copy.updated(plan, refreshed, copy._as_read(), lax.stop_gradient(masters))
+
+
+def difference_route(plan: Plan, path: str, master: Any, codec: Codec) -> Route:
+    """A small or exempt leaf has no codec."""
+    quantize = master.size and plan._quantizes(path, small=master.size < plan.min_shard_size)
+    dtype = plan._compute_dtype_of(master, Role.TRAINED, path)
+    return weight_copy.copy_route(
+        plan, path, master, dtype, plan._implemented(codec) if quantize else None
+    )
+
+
+def _refreshed(
+    plan: Plan, routes: dict[str, Route], copy: WeightCopy, masters: dict[str, jax.Array]
+) -> WeightCopy:
+    # XLA must not compute the masters again, nor skip their cast, for this function alone.
+    masters = lax.optimization_barrier(masters)
+    values, rounded = dict(copy.values), {}
+    for path, master in masters.items():
+        layout = plan._layout(path, master)
+        whole = weight_copy.copy_layout(plan, layout).spec
+        old = plan._grid.pin(copy.values[path], whole)
+        if master.size:
+            values[path] = _moved(routes[path], (layout.spec, whole), master, old)
+        if isinstance(routes[path].weights, Packed):
+            rounded[path] = master, values[path]
+    known = copy._checksums | checksums(plan, masters)
+    copy = dataclasses.replace(copy, values=values, _checksums=known)
+    return _within_tolerance(plan, copy, rounded) if rounded else copy
+
+
+def _within_tolerance(plan: Plan, copy: WeightCopy, pairs: dict[str, Any]) -> WeightCopy:
+    """`copy` and its error, once those of these masters and copies that are far apart are equal."""
+    size, left = jnp.stack(list(sums(plan, pairs, _squares).values()), axis=1)
+    far = ~jnp.isfinite(left) | (left > _TOLERANCE**2 * size)
+    masters = {path: master for path, (master, _) in pairs.items()}
+    copy = weight_copy.healed(plan, copy, masters, dict(zip(pairs, far, strict=True)))
+    total = jnp.maximum(jnp.nansum(size), jnp.finfo(jnp.float32).tiny)
+    error = jnp.sqrt(jnp.where(far, 0, left).sum() / total)
+    return dataclasses.replace(copy, error=error, stale=far.any())
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _moved(route: Route, specs: Any, master: jax.Array, old: jax.Array) -> jax.Array:
+    """`old`, moved towards `master` as the compute dtype rounds it.
+
+    What that dtype cannot hold would else set every block's scale.
+    """
+    in_place = not route.layout.spare_axes and {master.dtype, old.dtype} <= DTYPES
+
+    @jax.named_scope("weight_differences")
+    def move(master: jax.Array, own: jax.Array, old: jax.Array) -> jax.Array:
+        if isinstance(route.weights, Packed) and in_place:
+            return _moved_by_kernels(route, route.weights, master, old)
+        target = lax.optimization_barrier(master.astype(route.dtype))
+        if not isinstance(route.weights, Packed):
+            return weight_copy.fetched(route, target)
+        wide = dataclasses.replace(route, dtype=jnp.dtype(jnp.float32))
+        sent = encode_shard(_difference.subtract(target, own), wide)
+        return _difference.add(old, gather(sent, wide, Level.SHARD, Level.DEVICE))
+
+    shards, whole = specs
+    return route.grid.per_device(move, (shards, shards, whole), whole)(master, old, old)
+
+
+def _moved_by_kernels(route: Route, form: Packed, master: jax.Array, old: jax.Array) -> jax.Array:
+    """One pass over the shard, and one over the copy."""
+    layout, grid = route.layout, route.grid
+    splits = (grid.local, layout.local_dim), (grid.node, layout.node_dim)
+    axes = tuple(axis for axis, dim in splits if dim is not None)
+    own = lax.axis_index(axes) if axes else jnp.int32(0)
+    sent = form.encode_difference(master, old, layout.rows, own)[None, None]
+    wire = gather_encoded(sent, route, Level.SHARD, Level.DEVICE)
+    return form.add_difference(old, wire, layout.rows)
+
+
+def _squares(master: jax.Array, copy: jax.Array) -> jax.Array:
+    target = weight_copy.rounded(master, copy.dtype).astype(jnp.float32)
+    return jnp.stack([jnp.sum(jnp.square(x.astype(jnp.float32))) for x in (target, target - copy)])

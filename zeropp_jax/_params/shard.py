@@ -1,0 +1,71 @@
+"""Puts parameters that exist already on the mesh."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+
+from zeropp_jax._plan import Plan
+from zeropp_jax._pytree import flax_boxes
+from zeropp_jax._pytree.nnx_graph import Graph, on_state
+from zeropp_jax._pytree.trainable import NamedLeaf, roles
+from zeropp_jax._pytree.tree import PyTree, is_on_host, named_arrays, split_arrays
+from zeropp_jax._sharding import multihost
+from zeropp_jax._sharding.explicit_axes import constrained
+from zeropp_jax._sharding.mesh_info import Grid
+
+
+def examine(plan: Plan, params: PyTree, trainable: Any) -> tuple[Graph, list[NamedLeaf]]:
+    """Parameters, taken apart."""
+    graph = Graph(params)
+    plan._accept(graph.pure)
+    found = roles(params, graph.pure, trainable, plan.min_shard_size)
+    pairs = zip(named_arrays(graph.pure), found, strict=True)
+    return graph, [NamedLeaf(*leaf, role) for leaf, role in pairs]
+
+
+def shard_params(plan: Plan, params: PyTree) -> PyTree:
+    def sharded(pure: PyTree) -> PyTree:
+        plan._accept(pure)
+        check_same(plan._grid, named_arrays(pure))
+        return map_placed(plan, functools.partial(put, plan._grid), flax_boxes.settled(pure))
+
+    return on_state(sharded, params)
+
+
+def check_same(grid: Grid, leaves: Sequence[tuple[str, Any]]) -> None:
+    """Raises unless the leaves that each process has all of are the same in all."""
+    if not multihost.can_compare(grid):
+        return
+    if paths := multihost.differing(grid, [(p, x) for p, x in leaves if multihost.is_own(grid, x)]):
+        raise ValueError(
+            f"params differs between the processes in {len(paths)} of its leaves, such as "
+            f"{paths[0] or 'its only one'}: give all of them the same values."
+        )
+
+
+def put(grid: Grid, x: Any, sharding: NamedSharding) -> jax.Array:
+    if isinstance(x, jax.core.Tracer):
+        return constrained(grid, x, sharding.spec)
+    own = multihost.is_own(grid, x) and multihost.can_compare(grid)
+    return (multihost.from_whole if own else jax.device_put)(x, sharding)
+
+
+def abstract(plan: Plan, tree: PyTree) -> PyTree:
+    def describe(x: Any, to: NamedSharding) -> jax.ShapeDtypeStruct:
+        to = plan._grid.sharding(to.spec, on_host=is_on_host(x))
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=to)
+
+    def described(pure: PyTree) -> PyTree:
+        plan._splits.note(pure)
+        return map_placed(plan, describe, flax_boxes.settled(pure))
+
+    return on_state(described, tree)
+
+
+def map_placed(plan: Plan, f: Callable[[Any, Any], Any], tree: PyTree) -> PyTree:
+    """Applies `f(array, its sharding)` to each array of a tree."""
+    arrays, rebuild = split_arrays(tree)
+    return rebuild(map(f, arrays, map(plan._grid.sharding, plan._specs(tree))))

@@ -1,0 +1,21 @@
+"""Pads what a collective sends to the 16 bytes that NCCL copies at a time."""
+
+from collections.abc import Callable
+
+import jax
+
+from pallas_kernels._format import ALIGNMENT
+from pallas_kernels._rows import pad_to
+
+
+def send(
+    collective: Callable[[jax.Array], jax.Array], wire: jax.Array, parts: int = 1
+) -> jax.Array:
+    """`collective(wire)`, in which each peer gets one of `parts` and a multiple of 16 bytes.
+
+    Packed rows have such a size already. Others are padded on their last axis, if they need it.
+    """
+    if wire.size * wire.dtype.itemsize // parts % ALIGNMENT == 0:
+        return collective(wire)
+    length, unit = wire.shape[-1], ALIGNMENT // wire.dtype.itemsize
+    return collective(pad_to(wire, length + -length % unit))[..., :length]

@@ -1,0 +1,1 @@
+"""Runs a user's loss under a plan: traces it, routes each weight, and takes gradients."""
