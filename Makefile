@@ -20,7 +20,7 @@ define environment
 	fi
 endef
 
-.PHONY: demo test test-slow lint gpu-check
+.PHONY: demo test test-quick test-slow lint gpu-check
 
 demo:
 	$(call environment,.venv-demo,examples$(if $(EXTRAS),,$(GPU_EXTRA)))
@@ -29,6 +29,10 @@ demo:
 test:
 	$(call environment,.venv-test,dev)
 	.venv-test/bin/python -m pytest --numprocesses=2 --dist=worksteal -m 'not slow'
+
+test-quick:
+	$(call environment,.venv-test,dev)
+	.venv-test/bin/python -m pytest -m quick
 
 test-slow:
 	$(call environment,.venv-test,dev)

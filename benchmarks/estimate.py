@@ -14,7 +14,7 @@ import zeropp_jax as zpp
 from lib import hlo
 from lib.steps import GPT, OPTIMIZER, arguments
 
-from recipes import RECIPES  # isort: skip (`steps` puts the examples on the path.)
+from recipes import RECIPES
 
 
 def plan_of(row: dict[str, Any], mesh: jax.sharding.Mesh) -> zpp.Zero:

@@ -19,6 +19,20 @@ jax.config.update("jax_num_cpu_devices", 8)
 pytest.register_assert_rewrite("codec_cases", "helpers")
 
 
+@pytest.fixture(autouse=True)
+def quick_tests_compile_nothing(request):
+    compiled = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            compiled.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield
+    jax.monitoring.unregister_event_duration_listener(listen)
+    assert not (compiled and request.node.get_closest_marker("quick")), f"It compiled {compiled}."
+
+
 @pytest.fixture(scope="session")
 def h100s():
     """2 x 8 H100s to compile for."""

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+__version__ = "0.1.0"
+
 # Names are imported on first use, so that the `zeropp` command starts without JAX.
 _MODULES = {
     "Codec": "_comm.codec",
@@ -11,8 +13,9 @@ _MODULES = {
     "FallbackWarning": "_errors",
     "Int8Weight": "_pytree.int8",
     "LeafReport": "_report.report",
+    "LossScaleState": "_optim.loss_scale",
     "Report": "_report.report",
-    "Rule": "_sharding.placement",
+    "Rule": "_sharding.rules",
     "WeightCopy": "_params.weight_copy",
     "Zero": "_zero",
     "collectives": "collectives",
@@ -35,6 +38,7 @@ if TYPE_CHECKING:
     from zeropp_jax._distributed.shared_folder import shared_folder as shared_folder
     from zeropp_jax._errors import FallbackError as FallbackError
     from zeropp_jax._errors import FallbackWarning as FallbackWarning
+    from zeropp_jax._optim.loss_scale import LossScaleState as LossScaleState
     from zeropp_jax._optim.loss_scale import dynamic_loss_scale as dynamic_loss_scale
     from zeropp_jax._optim.loss_scale import loss_scale as loss_scale
     from zeropp_jax._optim.masters import upgrade_opt_state as upgrade_opt_state
@@ -42,7 +46,7 @@ if TYPE_CHECKING:
     from zeropp_jax._pytree.int8 import Int8Weight as Int8Weight
     from zeropp_jax._report.report import LeafReport as LeafReport
     from zeropp_jax._report.report import Report as Report
-    from zeropp_jax._sharding.placement import Rule as Rule
+    from zeropp_jax._sharding.rules import Rule as Rule
     from zeropp_jax._zero import Zero as Zero
 else:
     __all__ = list(_MODULES)

@@ -1,16 +1,20 @@
 """The plan as users see it."""
 
+import dataclasses
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import optax
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
-from zeropp_jax import _compat
+from pallas_kernels import Implementation
+from zeropp_jax import _checks, _compat
 from zeropp_jax._batch import peers
 from zeropp_jax._batch.shard import shard_batch
-from zeropp_jax._comm.codec import Codec
+from zeropp_jax._comm.codec import CodecLike, GradientCodecsLike
 from zeropp_jax._optim.sharded import shard_optimizer
 from zeropp_jax._params.init import init
 from zeropp_jax._params.load import load
@@ -18,16 +22,20 @@ from zeropp_jax._params.quantize_frozen import quantize_frozen
 from zeropp_jax._params.refresh import choose_codec, refresh
 from zeropp_jax._params.shard import abstract, shard_params
 from zeropp_jax._params.weight_copy import WeightCopy, init_weight_copy
-from zeropp_jax._plan import Plan
+from zeropp_jax._plan import Memory, Plan
 from zeropp_jax._pytree.tree import PyTree
 from zeropp_jax._report.build import report
 from zeropp_jax._report.report import Report
-from zeropp_jax._step.call import is_idle
+from zeropp_jax._sharding.mesh_info import MeshInfo, check_axes
+from zeropp_jax._sharding.rules import Rule
 from zeropp_jax._step.microbatches import Microbatches
 from zeropp_jax._step.wrap import value_and_grad, wrap
 
+AXES = "node_axis", "local_axis", "replica_axis"
 
-class Zero(Plan):
+
+@dataclasses.dataclass(frozen=True)
+class Zero:
     """A plan for sharded training: frozen, hashable, and checked when it is made.
 
     Its arguments are its attributes. All but `mesh` are keywords.
@@ -78,9 +86,41 @@ class Zero(Plan):
       (256.0, (256, 128))
     """
 
+    mesh: Mesh
+    _: dataclasses.KW_ONLY
+    stage: int = 3
+    quantized_weights: CodecLike = False
+    secondary_partition: bool = False
+    quantized_gradients: GradientCodecsLike = False
+    accumulate_in_node: bool = True
+    overlap: bool | None = None
+    compute_dtype: DTypeLike | None = None
+    reduce_dtype: DTypeLike | None = None
+    min_shard_size: int = 2**14
+    rules: Sequence[Rule] = ()
+    strict: bool = False
+    force_codecs: bool = False
+    implementation: Implementation | None = None
+    node_axis: str | None = "node"
+    local_axis: str | None = "local"
+    replica_axis: str | None = None
+    batch_dim: int = 0
+    # Fields, so that `dataclasses.replace` hands them on. A DeepSpeed config sets the first.
+    _always_skips: bool = dataclasses.field(default=False, repr=False, compare=False)
+    _memory: Memory = dataclasses.field(default_factory=Memory, repr=False, hash=False)
+
     def __post_init__(self) -> None:
-        super().__post_init__()
-        peers.connect(self._grid)
+        for name in ("rules", "quantized_gradients"):
+            if isinstance(getattr(self, name), list):  # A plan is hashable.
+                object.__setattr__(self, name, tuple(getattr(self, name)))
+        peers.connect(self._plan.mesh_info)
+
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        options = {x.name.lstrip("_"): getattr(self, x.name) for x in dataclasses.fields(self)}
+        mesh, node, local, replica = map(options.pop, ("mesh", *AXES))
+        check_axes(mesh, node, local, replica)
+        return Plan(MeshInfo(mesh, None if node == replica else node, local, replica), **options)
 
     @classmethod
     def plus_plus(cls, mesh: Mesh, **overrides: Any) -> "Zero":
@@ -95,14 +135,14 @@ class Zero(Plan):
 
         It may be any pytree, or an NNX module.
         """
-        return init(self, init_fn, args, kwargs)
+        return init(self._plan, init_fn, args, kwargs)
 
     def shard_params(self, params: PyTree) -> PyTree:
         """Existing parameters, with the same tree, shapes and values, as sharded masters.
 
         An NNX module comes back as a new one.
         """
-        return shard_params(self, params)
+        return shard_params(self._plan, params)
 
     def load_safetensors(
         self,
@@ -124,14 +164,14 @@ class Zero(Plan):
             is then kept.
           ignore: Shell-style patterns for tensors that no leaf needs. Any other is an error.
         """
-        return load(self, path, like, source, ignore)
+        return load(self._plan, path, like, source, ignore)
 
     def quantize_frozen(self, params: PyTree, trainable: Any) -> PyTree:
         """`params`, with an `Int8Weight` for each large matrix that `trainable` does not select.
 
         Wrapped functions see those as ordinary arrays. They travel as they are stored.
         """
-        return quantize_frozen(self, params, trainable)
+        return quantize_frozen(self._plan, params, trainable)
 
     def init_weight_copy(
         self, params: PyTree, *, trainable: Any = None, include_trained: bool = False
@@ -147,15 +187,15 @@ class Zero(Plan):
           include_trained: Whether a function that has frozen leaves reads its trained ones from the
             copy too. One that has none always does.
         """
-        return init_weight_copy(self, params, trainable, include_trained)
+        return init_weight_copy(self._plan, params, trainable, include_trained)
 
     def refresh_weight_copy(
         self,
         copy: WeightCopy,
         params: PyTree,
-        bits: int | None = None,
+        bits: CodecLike = None,
         *,
-        codec: Codec | None = None,
+        codec: CodecLike = None,
     ) -> WeightCopy:
         """`copy`, moved towards `params` by their quantized difference. Call it after each update.
 
@@ -174,7 +214,7 @@ class Zero(Plan):
           >>> float(copy.values["w"][0, 0]), bool(copy.stale)
           (1.125, False)
         """
-        return refresh(self, copy, params, choose_codec(bits, codec))
+        return refresh(self._plan, copy, params, choose_codec(bits, codec))
 
     def shard_batch(self, batch: PyTree) -> PyTree:
         """This process's rows as part of a global batch, split over all devices.
@@ -183,7 +223,7 @@ class Zero(Plan):
         are scalars. All processes pass the same tree, shapes, dtypes and scalars. A thread compares
         those, and ends the job if they differ.
         """
-        return shard_batch(self._grid, batch, self.batch_dim)
+        return shard_batch(self._plan.mesh_info, batch, self._plan.batch_dim)
 
     def shard_optimizer(
         self,
@@ -208,7 +248,7 @@ class Zero(Plan):
           offload: Whether the state, but for its scalars, lives in pinned host memory. The update
             still runs on the device, which fetches a piece of the state at a time.
         """
-        return shard_optimizer(self, tx, replicate_updates, trainable, offload)
+        return shard_optimizer(self._plan, tx, replicate_updates, trainable, offload)
 
     def wrap(self, loss_fn: Callable[..., Any], trainable: Any = None) -> Callable[..., Any]:
         """The same function of `(params, batch, *rest)`, fetching weights as this plan says.
@@ -221,7 +261,7 @@ class Zero(Plan):
           trainable: The leaves that have gradients, by default all parameters: a tree of booleans
             or a function that makes one, as in `optax.masked`, or an NNX filter.
         """
-        return wrap(self, loss_fn, trainable)
+        return wrap(self._plan, loss_fn, trainable)
 
     def value_and_grad(
         self,
@@ -254,8 +294,8 @@ class Zero(Plan):
           microbatch_carry: `(aux, *rest)` to the next micro-batch's `rest`, for state that is
             passed by hand, such as Linen's `batch_stats`.
         """
-        parts = Microbatches(microbatches, microbatch_weight, microbatch_carry)
-        return value_and_grad(self, loss_fn, has_aux, trainable, parts)
+        parts = _microbatches(has_aux, microbatches, microbatch_weight, microbatch_carry)
+        return value_and_grad(self._plan, loss_fn, has_aux, trainable, parts)
 
     def report(
         self,
@@ -263,9 +303,12 @@ class Zero(Plan):
         params: PyTree,
         /,
         *args: Any,
+        has_aux: bool = False,
         trainable: Any = None,
         microbatches: int = 1,
-        refresh: int | Codec | None = None,
+        microbatch_weight: Callable[[Any], Any] | None = None,
+        microbatch_carry: Callable[..., tuple[Any, ...]] | None = None,
+        refresh: CodecLike = None,
         **kwargs: Any,
     ) -> Report:
         """What a step on `loss_fn(params, batch, *rest)` holds and sends. Arrays may be abstract.
@@ -273,29 +316,36 @@ class Zero(Plan):
         Nothing is compiled or run. If `loss_fn` returns several values, the first is the loss.
 
         Args:
-          loss_fn: As for `value_and_grad`, like `trainable` and `microbatches`.
+          loss_fn: As for `value_and_grad`, whose options this takes too.
           refresh: The bits or the codec of `refresh_weight_copy`, by default 4. It is counted if
             trained leaves are read from `weight_copy`.
         """
-        parts = Microbatches(microbatches, lambda _: 1)  # How they add up changes no traffic.
-        return report(self, loss_fn, trainable, params, args, kwargs, parts, refresh)
+        weight = microbatch_weight or (lambda _: 1)  # How parts add up changes no traffic.
+        parts = _microbatches(has_aux, microbatches, weight, microbatch_carry)
+        return report(self._plan, loss_fn, trainable, params, args, kwargs, parts, refresh)
 
     def abstract(self, tree: PyTree) -> PyTree:
         """Parameters or optimizer state as `ShapeDtypeStruct`s with this plan's shardings.
 
         Offloaded state stays in host memory.
         """
-        return abstract(self, tree)
+        return abstract(self._plan, tree)
 
     @property
     def compiler_options(self) -> dict[str, Any]:
         """XLA options for the outermost `jax.jit` of a step. Results do not depend on them."""
-        grid = self._grid
-        if is_idle(self):
+        mesh_info = self._plan.mesh_info
+        if self._plan.is_noop:
             return {}
-        if grid.platform == "cpu":
+        if mesh_info.platform == "cpu":
             return _compat.cpu_options()
-        if grid.platform != "gpu" or grid.size == 1 or not self._overlaps:
+        if mesh_info.platform != "gpu" or mesh_info.size == 1 or not self._plan.overlap:
             return {}
         gathers_once = self.stage < 3 or self.secondary_partition
-        return _compat.overlap_options(start_early=grid.nodes > 1 and gathers_once)
+        return _compat.overlap_options(start_early=mesh_info.nodes > 1 and gathers_once)
+
+
+def _microbatches(has_aux: bool, count: int, weight: Any, carry: Any) -> Microbatches:
+    if not _checks.flag("has_aux", has_aux) and carry:
+        raise ValueError("microbatch_carry hands on auxiliary outputs, so it needs has_aux=True.")
+    return Microbatches(count, weight, carry)

@@ -25,12 +25,12 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from zeropp_jax._comm import zero_flags
-from zeropp_jax._comm.codec import WEIGHT_RECIPE, Codec, CodecPair
+from zeropp_jax._comm.codec import Codec, CodecLike, CodecPair, GradientCodecsLike, weight_codec
 from zeropp_jax._comm.codec import gradient_codecs as codec_pair
 from zeropp_jax._comm.hops import encode_shard, gather, reduce
 from zeropp_jax._comm.route import Level, Route, make_route
 from zeropp_jax._sharding.layout import Layout
-from zeropp_jax._sharding.mesh_info import Axes, Grid
+from zeropp_jax._sharding.mesh_info import Axes, MeshInfo
 
 __all__ = ["all_gather", "reduce_gradients", "reduce_scatter"]
 
@@ -43,8 +43,8 @@ def all_gather(
     *,
     axis: int = 0,
     node_axis: str = "node",
-    codec: Codec | None = WEIGHT_RECIPE,
-    gradient_codecs: str | CodecPair = "hadamard",
+    codec: CodecLike = True,
+    gradient_codecs: GradientCodecsLike = "hadamard",
     dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """As `lax.all_gather(x, axis_name, axis=axis, tiled=True)`, with qwZ, and qgZ backward.
@@ -58,13 +58,11 @@ def all_gather(
       gradient_codecs: The `codecs` of `reduce_scatter`, which is this function's transpose.
       dtype: The result's, by default that of `x`.
     """
-    if not isinstance(codec, Codec | None):
-        raise ValueError(f"codec={codec!r} is not valid: use a Codec or None.")
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype={dtype!r} is not valid: use a floating-point dtype or None.")
     axes, x, axis = _axes(axis_name), _floats(x), _dimension(x, axis)
     pair = codec_pair("gradient_codecs", gradient_codecs)
-    route = _route(axes, node_axis, x, axis, dtype or x.dtype, codec, pair)
+    route = _route(axes, node_axis, x, axis, dtype or x.dtype, weight_codec("codec", codec), pair)
     shard_dtype = x.dtype
 
     @jax.custom_vjp
@@ -85,7 +83,7 @@ def reduce_scatter(
     *,
     axis: int = 0,
     node_axis: str = "node",
-    codecs: str | CodecPair = "hadamard",
+    codecs: GradientCodecsLike = "hadamard",
 ) -> jax.Array:
     """As `lax.psum_scatter(x, axis_name, scatter_dimension=axis, tiled=True)`, with qgZ.
 
@@ -100,7 +98,7 @@ def reduce_scatter(
         dtype; or the name of a recipe, as for `Zero`.
     """
     axes, x, axis = _axes(axis_name), _floats(x), _dimension(x, axis)
-    devices = _grid(axes, node_axis).size
+    devices = _mesh_info(axes, node_axis).size
     if x.shape[axis] % devices:
         raise ValueError(
             f"x has the shape {x.shape}, so {devices} devices cannot share axis={axis} equally: "
@@ -125,7 +123,7 @@ def reduce_gradients(
     axis_name: str | Axes = _AXES,
     *,
     node_axis: str = "node",
-    codecs: str | CodecPair = "hadamard",
+    codecs: GradientCodecsLike = "hadamard",
     min_size: int = 2**14,
 ) -> optax.GradientTransformation:
     """A first link for `optax.chain`, in place of `lax.pmean` of each device's gradients.
@@ -141,14 +139,14 @@ def reduce_gradients(
     axes, pair = _axes(axis_name), codec_pair("codecs", codecs)
 
     def mean(x: jax.Array) -> jax.Array:
-        grid = _grid(axes, node_axis)
+        mesh_info = _mesh_info(axes, node_axis)
         if _lacking(_floats(x), axes):
             raise ValueError(
                 f"reduce_gradients got gradients that are the same along {_lacking(x, axes)}, so "
                 "autodiff has summed them already, uncompressed. Differentiate with respect to "
                 f"jax.lax.pcast(params, {axes}, to='varying')."
             )
-        layout = Layout(grid, x.shape, ((),) * x.ndim)
+        layout = Layout(mesh_info, x.shape, ((),) * x.ndim)
         route = make_route(
             layout, x.dtype, x.dtype, None, pair if x.size >= min_size else (None, None)
         ).with_flags(zero_flags.rows_and_columns(x.shape))
@@ -157,7 +155,7 @@ def reduce_gradients(
         total = lax.psum(
             total, [a for a in jax.typeof(total).manual_axis_type.varying if a in axes]
         )
-        return (total / grid.size).astype(x.dtype)
+        return (total / mesh_info.size).astype(x.dtype)
 
     return optax.stateless(lambda updates, _: jax.tree.map(mean, updates))
 
@@ -166,7 +164,7 @@ def _axes(axis_name: str | Axes) -> Axes:
     return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
 
 
-def _grid(axes: Axes, node_axis: str) -> Grid:
+def _mesh_info(axes: Axes, node_axis: str) -> MeshInfo:
     enclosing = jax.sharding.get_abstract_mesh()
     manual = enclosing.manual_axes
     inside = [axis for axis in axes if axis != node_axis]
@@ -181,7 +179,7 @@ def _grid(axes: Axes, node_axis: str) -> Grid:
         )
     sizes, device = tuple(map(lax.axis_size, axes)), enclosing.abstract_device
     mesh = jax.sharding.AbstractMesh(sizes, axes, abstract_device=device)
-    return Grid(mesh, node_axis if node_axis in axes else None, next(iter(inside), None))
+    return MeshInfo(mesh, node_axis if node_axis in axes else None, next(iter(inside), None))
 
 
 def _route(
@@ -194,14 +192,14 @@ def _route(
     codecs: CodecPair,
 ) -> Route:
     """For all shards on two leading dimensions, in the order of `axes`."""
-    grid = _grid(axes, node_axis)
-    sizes = [*(grid.count([axis]) for axis in axes), 1][:2]
+    mesh_info = _mesh_info(axes, node_axis)
+    sizes = [*(mesh_info.count([axis]) for axis in axes), 1][:2]
     dims = {axis: dim for dim, axis in enumerate(axes) if sizes[dim] > 1}
-    layout = Layout(grid, (*sizes, *shard.shape), ((),) * (2 + shard.ndim))
+    layout = Layout(mesh_info, (*sizes, *shard.shape), ((),) * (2 + shard.ndim))
     layout = dataclasses.replace(
-        layout, local_dim=dims.get(grid.local or ""), node_dim=dims.get(grid.node or "")
+        layout, local_dim=dims.get(mesh_info.local or ""), node_dim=dims.get(mesh_info.node or "")
     )
-    whole = [n * grid.size if dim == axis else n for dim, n in enumerate(shard.shape)]
+    whole = [n * mesh_info.size if dim == axis else n for dim, n in enumerate(shard.shape)]
     spans = tuple(2 + dim for dim in zero_flags.rows_and_columns(whole))
     return make_route(layout, shard.dtype, jnp.dtype(dtype), codec, codecs).with_flags(spans)
 

@@ -18,7 +18,8 @@ from commands import environment, free_port, on_loopback, started, zeropp
 from helpers import mesh_of
 from zeropp_jax._batch import peers
 from zeropp_jax._batch.comparison import Batch, Comparison
-from zeropp_jax._batch.shard import _described, _transfer
+from zeropp_jax._batch.shard import _described
+from zeropp_jax._sharding import multihost
 
 ZERO = zpp.Zero(mesh_of("2x4"))
 
@@ -130,7 +131,7 @@ def test_a_second_run_with_the_compilation_cache(tmp_path):
 def difference(first, second):
     """The message for two processes' batches. Each is described as in a job."""
     comparison = Comparison([0, 5])
-    described = (_described(ZERO._grid, x, 0) for x in (first, second))
+    described = (_described(ZERO._plan.mesh_info, x, 0) for x in (first, second))
     one, two = (Batch.next((0, 5), *x)._replace(number=1) for x in described)
     return comparison.add(5, two, 0) or comparison.add(0, one, 0)
 
@@ -148,7 +149,7 @@ def difference(first, second):
     ],
 )
 def test_what_must_agree(monkeypatch, first, second, want):
-    monkeypatch.setattr(_transfer, "is_own", lambda *_: True)
+    monkeypatch.setattr(multihost, "is_own", lambda *_: True)
     message = difference(first, second)
     assert want in message if want else message is None
 

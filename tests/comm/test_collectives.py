@@ -117,7 +117,7 @@ def test_the_link_refuses_gradients_that_autodiff_has_summed():
         (lambda x: collectives.all_gather(x, node_axis="dcn"), "one axis inside the node"),
         (lambda x: collectives.all_gather(x, axis=2), "axis=2 is not a dimension"),
         (lambda x: collectives.all_gather(x, dtype="int8"), "dtype='int8'"),
-        (lambda x: collectives.all_gather(x, codec=8), "codec=8"),
+        (lambda x: collectives.all_gather(x, codec=3), "codec=3"),
         (lambda x: collectives.all_gather(x.astype(int)), "int32 cannot be quantized"),
         (lambda x: collectives.reduce_scatter(x), "8 devices cannot share axis=0"),
         (lambda x: collectives.reduce_scatter(x, axis=1, codecs="best"), "codecs='best' .* pair"),

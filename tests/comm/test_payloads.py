@@ -10,7 +10,7 @@ from jax.extend.core import jaxprs_in_params
 
 import zeropp_jax as zpp
 from helpers import assert_close, mesh_of, normal, one_device_step, sharded_step, traffic
-from zeropp_jax._sharding.mesh_info import Grid
+from zeropp_jax._sharding.mesh_info import MeshInfo
 
 # Shards with odd numbers of blocks and of elements, and leaves that are too small to quantize.
 PARAMS = normal({"a": (264, 100), "b": (100, 330), "c": (330, 7), "bias": (24,)}, scale=0.1)
@@ -39,7 +39,7 @@ def payloads(jaxpr):
 @pytest.fixture
 def torus(monkeypatch):
     """The CPU's devices take a TPU's routes."""
-    monkeypatch.setattr(Grid, "is_torus", property(lambda grid: grid.local_size > 1))
+    monkeypatch.setattr(MeshInfo, "is_torus", property(lambda mesh_info: mesh_info.local_size > 1))
     jax.clear_caches()
     yield
     jax.clear_caches()

@@ -19,7 +19,7 @@ from helpers import (
     traffic,
 )
 from lib import hlo
-from zeropp_jax._sharding.mesh_info import Grid
+from zeropp_jax._sharding.mesh_info import MeshInfo
 
 slow = pytest.mark.slow
 ROWS, HEIGHT, WIDTH, LAYERS = 24, 40, 20, 3
@@ -166,7 +166,7 @@ def test_codecs(codecs):
 
 @slow
 def test_inside_a_tpu_slice(monkeypatch):
-    monkeypatch.setattr(Grid, "is_torus", property(lambda grid: grid.local_size > 1))
+    monkeypatch.setattr(MeshInfo, "is_torus", property(lambda mesh_info: mesh_info.local_size > 1))
     jax.clear_caches()
     check(plan("2x2"), COMMON[:3])
     jax.clear_caches()

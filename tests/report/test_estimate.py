@@ -69,7 +69,7 @@ def test_a_leafs_bytes_are_those_of_report(shape, microbatches, small, tied, cho
         want = zero.report(
             loss, params, x, microbatches=microbatches, weight_copy=copy, refresh=bits
         )
-        plan = estimate.Sketch.of(*shape, **options)
+        plan = estimate.abstract_plan(*shape, **options)
         got = estimate.estimate_leaf(plan, job, bits, (512, 512), tied=tied)
         assert got.state_bytes == 3 * got.gradient_bytes == 3 * (want.trained_bytes - 4)
         gain = zero.report(lambda g, x: (g * x).sum(), params["gain"], x, microbatches=microbatches)

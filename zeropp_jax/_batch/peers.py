@@ -26,7 +26,7 @@ import numpy as np
 from zeropp_jax._batch.comparison import Batch, Comparison
 from zeropp_jax._distributed import env, initialize
 from zeropp_jax._sharding import multihost
-from zeropp_jax._sharding.mesh_info import Grid
+from zeropp_jax._sharding.mesh_info import MeshInfo
 
 _TICK_SECONDS = 5
 _CONNECT_SECONDS = 10
@@ -34,29 +34,29 @@ _EXIT_SECONDS = 300  # As long as JAX waits for the other processes.
 _reporters: dict[tuple[int, ...], Callable[[Batch], None]] = {}
 
 
-def connect(grid: Grid) -> None:
+def connect(mesh_info: MeshInfo) -> None:
     """Links the processes of a mesh. The first time, all of them must call it."""
-    if not (jax.distributed.is_initialized() and isinstance(grid.mesh, jax.sharding.Mesh)):
+    if not (jax.distributed.is_initialized() and isinstance(mesh_info.mesh, jax.sharding.Mesh)):
         return
     initialize.avoid_the_cache_on_cpu()
-    processes = _processes(grid)
-    is_real = grid.mesh.devices.flat[0] in jax.devices()  # Others exist only to compile for.
+    processes = _processes(mesh_info)
+    is_real = mesh_info.mesh.devices.flat[0] in jax.devices()  # Others exist only to compile for.
     if processes in _reporters or jax.process_index() not in processes or not is_real:
         return
-    if not multihost.can_compare(grid):
+    if not multihost.can_compare(mesh_info):
         return
-    is_one_host = len(set(_exchange(grid, socket.gethostname()).values())) == 1
+    is_one_host = len(set(_exchange(mesh_info, socket.gethostname()).values())) == 1
     if jax.process_index() == processes[0]:
         server = _Server(processes, _own_names(is_one_host))
-        _exchange(grid, server.address)
+        _exchange(mesh_info, server.address)
         _reporters[processes] = server.report
     else:
-        _reporters[processes] = _Client(*_exchange(grid, None)[processes[0]]).report
+        _reporters[processes] = _Client(*_exchange(mesh_info, None)[processes[0]]).report
 
 
-def report(grid: Grid, leaves: dict[str, str], checksum: int | None) -> None:
+def report(mesh_info: MeshInfo, leaves: dict[str, str], checksum: int | None) -> None:
     """Has a batch compared, as the next of this thread."""
-    if reporter := _reporters.get(processes := _processes(grid)):
+    if reporter := _reporters.get(processes := _processes(mesh_info)):
         reporter(Batch.next(processes, leaves, checksum))
 
 
@@ -208,14 +208,16 @@ def _unfinished() -> set[int]:
 
 
 @functools.cache
-def _processes(grid: Grid) -> tuple[int, ...]:
-    return tuple(sorted({device.process_index for device in grid.mesh.devices.flat}))
+def _processes(mesh_info: MeshInfo) -> tuple[int, ...]:
+    return tuple(sorted({device.process_index for device in mesh_info.mesh.devices.flat}))
 
 
-def _exchange(grid: Grid, value: Any) -> dict[int, Any]:
+def _exchange(mesh_info: MeshInfo, value: Any) -> dict[int, Any]:
     """Each process's value."""
     row = np.frombuffer(json.dumps(value).encode().ljust(1024), np.uint8)
-    rows = zip(grid.mesh.devices.flat, multihost.gathered(grid, lambda _: row), strict=True)
+    rows = zip(
+        mesh_info.mesh.devices.flat, multihost.gathered(mesh_info, lambda _: row), strict=True
+    )
     return {device.process_index: json.loads(row.tobytes()) for device, row in rows}
 
 

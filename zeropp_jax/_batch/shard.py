@@ -12,22 +12,22 @@ from jax.sharding import NamedSharding
 from zeropp_jax._batch import peers
 from zeropp_jax._pytree.tree import PyTree, is_array, is_key, named_arrays, path_name, split_arrays
 from zeropp_jax._sharding import multihost
-from zeropp_jax._sharding.mesh_info import Axes, Grid, spec_of
+from zeropp_jax._sharding.mesh_info import Axes, MeshInfo, spec_of
 
 
-def shard_batch(grid: Grid, batch: PyTree, batch_dim: int) -> PyTree:
+def shard_batch(mesh_info: MeshInfo, batch: PyTree, batch_dim: int) -> PyTree:
     arrays = named_arrays(batch)
     if any(isinstance(x, jax.core.Tracer) for _, x in arrays):
         raise ValueError("shard_batch got a traced batch: call it outside jit, on real arrays.")
-    if grid.mesh.is_multi_process and jax.distributed.is_initialized():
-        peers.report(grid, *_described(grid, batch, batch_dim))
+    if mesh_info.mesh.is_multi_process and jax.distributed.is_initialized():
+        peers.report(mesh_info, *_described(mesh_info, batch, batch_dim))
     shardings, found, copied = [], {}, False
     for path, x in arrays:
         dim = min(batch_dim, x.ndim - 1) if x.ndim else None
-        sharding = split = grid.sharding(grid.rows(dim))
+        sharding = split = mesh_info.sharding(mesh_info.batch_spec(dim))
         if dim is not None and not (isinstance(x, jax.Array) and x.sharding == split):
-            own = multihost.is_own(grid, x)
-            sharding = _sharding(grid, path, x.shape[dim], dim, own)
+            own = multihost.is_own(mesh_info, x)
+            sharding = _sharding(mesh_info, path, x.shape[dim], dim, own)
             found[x.shape[dim]] = path
             copied |= own and sharding != split
         shardings.append(sharding)
@@ -38,25 +38,29 @@ def shard_batch(grid: Grid, batch: PyTree, batch_dim: int) -> PyTree:
             "pass what has none beside the batch."
         )
     return split_arrays(batch)[1](
-        (multihost.from_rows if multihost.is_own(grid, x) else jax.device_put)(x, sharding)
+        (multihost.from_rows if multihost.is_own(mesh_info, x) else jax.device_put)(x, sharding)
         for (_, x), sharding in zip(arrays, shardings, strict=True)
     )
 
 
-def _sharding(grid: Grid, path: str, rows: int, dim: int, own: bool) -> NamedSharding:
+def _sharding(mesh_info: MeshInfo, path: str, rows: int, dim: int, own: bool) -> NamedSharding:
     """Rows that the devices cannot share are copied, within the process that has them."""
     name = f"batch leaf {path}" if path else "batch"
     if rows == 0:
         raise ValueError(f"{name} has no rows: skip that batch, or pad and mask it.")
-    parts = len(_held(grid, grid.row_axes)[jax.process_index()]) if own else grid.size
+    parts = (
+        len(_held(mesh_info, mesh_info.batch_axes)[jax.process_index()]) if own else mesh_info.size
+    )
     if rows % parts == 0:
-        return grid.sharding(grid.rows(dim))
+        return mesh_info.sharding(mesh_info.batch_spec(dim))
     if not own:
-        return grid.sharding(jax.P())
-    for axes in (grid.row_axes[:count] for count in range(len(grid.row_axes))):
-        is_aligned = _is_even(grid) and _held(grid, axes) == _held(grid, grid.row_axes)
-        if is_aligned and rows % (parts * grid.count(axes) // grid.size) == 0:
-            return grid.sharding(spec_of([()] * dim + [axes]))
+        return mesh_info.sharding(jax.P())
+    for axes in (mesh_info.batch_axes[:count] for count in range(len(mesh_info.batch_axes))):
+        is_aligned = _is_even(mesh_info) and _held(mesh_info, axes) == _held(
+            mesh_info, mesh_info.batch_axes
+        )
+        if is_aligned and rows % (parts * mesh_info.count(axes) // mesh_info.size) == 0:
+            return mesh_info.sharding(spec_of([()] * dim + [axes]))
     below = rows - rows % parts
     raise ValueError(
         f"{name} has {rows} rows, which this process's {parts} devices cannot share equally, and "
@@ -66,27 +70,29 @@ def _sharding(grid: Grid, path: str, rows: int, dim: int, own: bool) -> NamedSha
 
 
 @functools.cache
-def _held(grid: Grid, axes: Axes) -> dict[int, set[int]]:
+def _held(mesh_info: MeshInfo, axes: Axes) -> dict[int, set[int]]:
     """The rows that each process holds, of one for each device, if these axes split them."""
     held: dict[int, set[int]] = {}
-    indices: Any = grid.sharding(spec_of([axes])).devices_indices_map((grid.size,))
+    indices: Any = mesh_info.sharding(spec_of([axes])).devices_indices_map((mesh_info.size,))
     for device, (rows,) in indices.items():
-        held.setdefault(device.process_index, set()).update(range(grid.size)[rows])
+        held.setdefault(device.process_index, set()).update(range(mesh_info.size)[rows])
     return held
 
 
 @functools.cache
-def _is_even(grid: Grid) -> bool:
+def _is_even(mesh_info: MeshInfo) -> bool:
     """Whether all processes hold equal shares of a batch."""
-    return len(set(map(len, _held(grid, grid.row_axes).values()))) == 1
+    return len(set(map(len, _held(mesh_info, mesh_info.batch_axes).values()))) == 1
 
 
-def _described(grid: Grid, batch: PyTree, batch_dim: int) -> tuple[dict[str, str], int | None]:
+def _described(
+    mesh_info: MeshInfo, batch: PyTree, batch_dim: int
+) -> tuple[dict[str, str], int | None]:
     """What must be the same in every process, and a checksum of rows that the first one holds too.
 
     Leaves that are not numbers, such as file names, may differ.
     """
-    held = _held(grid, grid.row_axes)
+    held = _held(mesh_info, mesh_info.batch_axes)
     own = held[jax.process_index()]
 
     def describe(x: Any) -> str:
@@ -94,14 +100,14 @@ def _described(grid: Grid, batch: PyTree, batch_dim: int) -> tuple[dict[str, str
             return repr(x)
         shape = list(x.shape)
         dtype: Any = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
-        if not multihost.is_own(grid, x):
+        if not multihost.is_own(mesh_info, x):
             return f"a global {dtype}{shape}"
         if not shape:
             value = multihost.on_host(x)
             return f"{dtype}({value if is_key(x) else value.astype(dtype)!s})"
-        if not _is_even(grid):
+        if not _is_even(mesh_info):
             dim = min(batch_dim, x.ndim - 1)
-            shape[dim] = shape[dim] * grid.size // len(own)
+            shape[dim] = shape[dim] * mesh_info.size // len(own)
             return f"a part of {dtype}{shape}"
         return f"{dtype}{shape}"
 
@@ -112,5 +118,5 @@ def _described(grid: Grid, batch: PyTree, batch_dim: int) -> tuple[dict[str, str
     }
     if own != held[min(held)] or [*held.values()].count(own) == 1:
         return leaves, None
-    sums = [multihost.checksum(x) for _, x in named_arrays(batch) if multihost.is_own(grid, x)]
+    sums = [multihost.checksum(x) for _, x in named_arrays(batch) if multihost.is_own(mesh_info, x)]
     return leaves, zlib.crc32(np.array(sums, np.uint32).data)

@@ -48,10 +48,12 @@ def reduce_all(gradients: Sequence[jax.Array], routes: Sequence[Route]) -> list[
 def _joined(routes: Sequence[Route], size: int) -> Route:
     """The route of a leaf whose shards have `size` elements, and are held as these leaves' are."""
     layout = routes[0].layout
-    kept = tuple(axis for axis in layout.grid.others if axis not in layout.spare_axes)
+    kept = tuple(
+        axis for axis in layout.mesh_info.user_axes if axis not in layout.replicated_user_axes
+    )
     local_dim = None if layout.local_dim is None else 0
     node_dim = None if layout.node_dim is None else 1
-    joined = Layout(layout.grid, (*layout.parts, size), ((), (), kept), local_dim, node_dim)
+    joined = Layout(layout.mesh_info, (*layout.parts, size), ((), (), kept), local_dim, node_dim)
     return dataclasses.replace(routes[0], layout=joined)
 
 

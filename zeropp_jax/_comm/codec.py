@@ -1,9 +1,11 @@
 """How a hop is quantized."""
 
 import dataclasses
+from typing import Any
 
 import pallas_kernels
 from pallas_kernels import Implementation
+from zeropp_jax import _checks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,40 +40,50 @@ class Codec:
         return f"int{self.bits}/{self.block_size}{' Hadamard' * self.hadamard}"
 
 
-CodecPair = tuple[Codec | None, Codec | None]
+CodecPair = tuple[Codec | None, Codec | None]  # For gradients: inside a node, and across nodes.
+# How users name a codec anywhere: itself, its bits, `True` for the usual one, or `False` or `None`.
+CodecLike = Codec | int | bool | None
+GradientCodecsLike = CodecLike | str | tuple[CodecLike, CodecLike]
 
 # Users rely on these: a better recipe gets a name of its own.
-WEIGHT_RECIPE = Codec(8, 256)
-GRADIENT_RECIPES: dict[str, CodecPair] = {
+_WEIGHTS, _DIFFERENCES = Codec(8, 256), Codec(4, 256)
+_GRADIENTS = {
     "hadamard": (Codec(8, 128, hadamard=True), Codec(4, 128, hadamard=True)),
     "paper": (Codec(4, 2048), Codec(4, 2048)),
 }
-GRADIENT_RECIPE = GRADIENT_RECIPES["hadamard"]
-DIFFERENCE_RECIPES = {8: Codec(8, 256), 4: Codec(4, 256), 2: Codec(2, 64)}
+_FORMS = "True, False, 8, 4 or 2 bits, or a Codec"
 
 
 def untransformed(codec: Codec) -> Codec:
     return dataclasses.replace(codec, hadamard=False)
 
 
-def gradient_codecs(name: str, given: object) -> CodecPair:
-    """The codecs (in-node, cross-node) that the argument called `name` stands for."""
-    if isinstance(given, bool):
-        return GRADIENT_RECIPE if given else (None, None)
-    if isinstance(given, str) and given in GRADIENT_RECIPES:
-        return GRADIENT_RECIPES[given]
-    if isinstance(given, tuple) and [isinstance(x, Codec | None) for x in given] == [True, True]:
-        return given
-    raise ValueError(
-        f"{name}={given!r} is not valid: use True, False or a pair (in-node, cross-node), each a "
-        f"Codec or None, or one of the names {list(GRADIENT_RECIPES)}."
-    )
+def weight_codec(name: str, given: Any) -> Codec | None:
+    """Returns the codec for weight all-gathers that the argument called `name` stands for."""
+    return _codec(name, given, _WEIGHTS)
 
 
-def difference_codec(name: str, given: object) -> Codec:
-    """The codec for weight differences that a number of bits, or a codec, stands for."""
-    if isinstance(given, Codec):
+def difference_codec(name: str, given: Any) -> Codec:
+    """The same for weight differences. They are always quantized, so `None` is the usual codec."""
+    if codec := _codec(name, True if given is None else given, _DIFFERENCES):
+        return codec
+    raise _checks.invalid(name, given, "8, 4 or 2 bits, or a Codec")
+
+
+def gradient_codecs(name: str, given: Any) -> CodecPair:
+    """The same for the two hops of gradients. One codec stands for both, and a name for a pair."""
+    if isinstance(given, str) and given in _GRADIENTS:
+        return _GRADIENTS[given]
+    forms = f"{_FORMS}, a pair (in-node, cross-node) of those, or one of {list(_GRADIENTS)}"
+    pair = given if isinstance(given, tuple | list) and len(given) == 2 else (given, given)
+    in_node, cross_node = _GRADIENTS["hadamard"]
+    return _codec(name, pair[0], in_node, forms), _codec(name, pair[1], cross_node, forms)
+
+
+def _codec(name: str, given: Any, usual: Codec, forms: str = _FORMS) -> Codec | None:
+    if given is None or isinstance(given, Codec):
         return given
-    if type(given) is not int or given not in DIFFERENCE_RECIPES:
-        raise ValueError(f"{name}={given!r} is not valid: use 2, 4 or 8 bits, or a Codec.")
-    return DIFFERENCE_RECIPES[given]
+    if _checks.is_integer(given) and given in (8, 4, 2):
+        block_size = 64 if given == 2 else usual.block_size
+        return dataclasses.replace(usual, bits=int(given), block_size=block_size)
+    return usual if _checks.flag(name, given, forms) else None

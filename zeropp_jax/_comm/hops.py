@@ -36,7 +36,7 @@ from zeropp_jax._comm.wire import (
 )
 from zeropp_jax._sharding.alignment import send
 from zeropp_jax._sharding.layout import Layout
-from zeropp_jax._sharding.mesh_info import Axes, Grid
+from zeropp_jax._sharding.mesh_info import Axes, MeshInfo
 
 
 def encode_shard(shard: jax.Array, route: Route) -> jax.Array:
@@ -61,14 +61,14 @@ def gather(value: jax.Array, route: Route, start: Level, stop: Level) -> jax.Arr
 
 def gather_encoded(value: jax.Array, route: Route, start: Level, stop: Level) -> jax.Array:
     """The collectives of `gather`. In a loop, XLA may run a leaf's first one a turn early."""
-    layout, grid = route.layout, route.grid
+    layout, mesh_info = route.layout, route.mesh_info
     if start < Level.NODE <= stop and layout.node_dim is not None:
         with jax.named_scope("weights_cross_node"), set_xla_metadata(is_pipelineable=True):
-            value = send(lambda x: lax.all_gather(x, grid.node, tiled=True), value[0])[None]
+            value = send(lambda x: lax.all_gather(x, mesh_info.node, tiled=True), value[0])[None]
     if start < Level.DEVICE <= stop and layout.local_dim is not None:
         first = layout.node_dim is None
         with jax.named_scope("weights_in_node"), set_xla_metadata(is_pipelineable=first):
-            value = send(lambda x: lax.all_gather(x, grid.local, tiled=True), value)
+            value = send(lambda x: lax.all_gather(x, mesh_info.local, tiled=True), value)
     return value
 
 
@@ -81,10 +81,13 @@ def reduce(terms: jax.Array, route: Route, start: Level, stop: Level) -> jax.Arr
         if not route.masked:
             return total[None]
         return jnp.stack([total, pad_to(_node_reach(terms, route), total.shape[-1])])
-    if start == Level.DEVICE and _is_idle(route.cross_node, route.grid.nodes):
+    if start == Level.DEVICE and _is_idle(route.cross_node, route.mesh_info.nodes):
         wire, form = _exchange_inside(terms[0], route), route.in_node
     else:
-        wire, form = exchange_across(leave_node(terms, route, start), route.grid), route.cross_node
+        wire, form = (
+            exchange_across(leave_node(terms, route, start), route.mesh_info),
+            route.cross_node,
+        )
     return _sum_to_shard(wire, route, form, own_reach(terms, route, start))[None]
 
 
@@ -96,7 +99,7 @@ def leave_node(terms: jax.Array, route: Route, start: Level) -> jax.Array:
             wire = between(*formats)[1].encode(gradient, route.node_rows)
             flags = gradient[..., route.piece_size :] != 0
             return wire if route.spans is None else mark(wire, flags, route.cross_node)
-    if _is_idle(route.in_node, route.grid.local_size):
+    if _is_idle(route.in_node, route.mesh_info.local_size):
         return _encode_pieces(gradient, route, route.cross_node)[0]
     arrived = _exchange_inside(gradient, route)
     with jax.named_scope("gradients_sum"):
@@ -111,13 +114,13 @@ def own_reach(terms: jax.Array, route: Route, level: Level) -> jax.Array | None:
     if not route.masked:
         return None
     pieces = terms[1, ..., : route.piece_size] if level == Level.NODE else _node_reach(terms, route)
-    return _own(pieces, route.grid.across) != 0
+    return _own(pieces, route.mesh_info.inter_node_axes) != 0
 
 
 def _node_reach(terms: jax.Array, route: Route) -> jax.Array:
     """From the device level, the reach of the pieces that this device sums for its node."""
     pieces = _piece_rows(route).take(_holder(terms[1], route.layout))
-    return _own(_by_device(pieces), route.grid.inside).astype(route.sum_dtype)
+    return _own(_by_device(pieces), route.mesh_info.intra_node_axes).astype(route.sum_dtype)
 
 
 def _own(entries: jax.Array, axes: Axes) -> jax.Array:
@@ -135,16 +138,16 @@ def _sum_in_node(wire: jax.Array, route: Route) -> jax.Array:
 
 
 @jax.named_scope("gradients_cross_node")
-def exchange_across(wire: jax.Array, grid: Grid) -> jax.Array:
-    return _exchange(wire, grid.across)
+def exchange_across(wire: jax.Array, mesh_info: MeshInfo) -> jax.Array:
+    return _exchange(wire, mesh_info.inter_node_axes)
 
 
 def _exchange_inside(gradient: jax.Array, route: Route) -> jax.Array:
     wire = _encode_pieces(gradient, route, route.in_node)
     with jax.named_scope("gradients_in_node"):
         if isinstance(route.in_node, Plain) and route.in_node.scattered:
-            return _reduce_scatter(wire, route.grid.inside, route.in_node.dtype)
-        return _exchange(wire, route.grid.inside)
+            return _reduce_scatter(wire, route.mesh_info.intra_node_axes, route.in_node.dtype)
+        return _exchange(wire, route.mesh_info.intra_node_axes)
 
 
 def _is_idle(form: Format, peers: int) -> bool:
@@ -154,12 +157,12 @@ def _is_idle(form: Format, peers: int) -> bool:
 
 def _holder(leaf: jax.Array, layout: Layout) -> jax.Array:
     """The array that `layout.rows` lie in."""
-    return layout.cut(leaf) if layout.spare_axes else leaf
+    return layout.cut(leaf) if layout.replicated_user_axes else leaf
 
 
 def _leaf(holder: jax.Array, layout: Layout) -> jax.Array:
     """The inverse of `_holder`."""
-    return layout.join(holder) if layout.spare_axes else holder.reshape(layout.shape)
+    return layout.join(holder) if layout.replicated_user_axes else holder.reshape(layout.shape)
 
 
 @jax.named_scope("weights_encode")
@@ -238,7 +241,7 @@ def _sum_to_shard(
 
     inside, across = route.layout.copy_axes
     for axes, outward in (across, route.cross_node), (inside, route.in_node):
-        if route.grid.count(axes) > 1:
+        if route.mesh_info.count(axes) > 1:
             rows = Rows.last_axis((*route.layout.rows_shape[:-1], pieces * length))
             piece = decode(rows)
             form = returning(outward)
@@ -248,7 +251,7 @@ def _sum_to_shard(
                 # The sender decodes its own piece too, so that all copies stay the same.
                 wire = send(functools.partial(lax.all_gather, axis_name=axes, to="invarying"), wire)
             wire, reach = wire[None], None
-            pieces, length = route.grid.count(axes), rows.length
+            pieces, length = route.mesh_info.count(axes), rows.length
     shard = route.layout.shard()
     return _leaf(decode(shard.rows), shard)
 

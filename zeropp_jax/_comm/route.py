@@ -15,7 +15,7 @@ from zeropp_jax._comm import zero_flags
 from zeropp_jax._comm.codec import Codec, CodecPair
 from zeropp_jax._comm.wire import Format, Packed, Plain
 from zeropp_jax._sharding.layout import Layout
-from zeropp_jax._sharding.mesh_info import Axes, Grid
+from zeropp_jax._sharding.mesh_info import Axes, MeshInfo
 
 
 class Level(enum.IntEnum):
@@ -79,8 +79,8 @@ class Route:
         )
 
     @property
-    def grid(self) -> Grid:
-        return self.layout.grid
+    def mesh_info(self) -> MeshInfo:
+        return self.layout.mesh_info
 
     @property
     def is_whole(self) -> bool:
@@ -101,23 +101,23 @@ class Route:
     @property
     def value_spec(self) -> PartitionSpec:
         """The value as a global array."""
-        layout, grid = self.layout, self.grid
+        layout, mesh_info = self.layout, self.mesh_info
         if self.value == Level.DEVICE:
             return layout.whole_spec
         return self._flat_spec(
-            None if layout.local_dim is None else grid.local,
-            None if layout.node_dim is None or self.value == Level.NODE else grid.node,
+            None if layout.local_dim is None else mesh_info.local,
+            None if layout.node_dim is None or self.value == Level.NODE else mesh_info.node,
         )
 
     @property
     def sink_spec(self) -> PartitionSpec:
         """The sink as a global array, with an entry for each part of the batch."""
         if self.sink == Level.NODE:
-            return self._flat_spec(self.grid.row_axes, None)
-        return jax.P(self.grid.row_axes, *self.layout.whole_spec)
+            return self._flat_spec(self.mesh_info.batch_axes, None)
+        return jax.P(self.mesh_info.batch_axes, *self.layout.whole_spec)
 
     def _flat_spec(self, *leading: Axes | str | None) -> PartitionSpec:
-        return jax.P(*leading, *[None] * len(self.layout.stack), self.grid.others or None)
+        return jax.P(*leading, *[None] * len(self.layout.stack), self.mesh_info.user_axes or None)
 
     @property
     def sink_shape(self) -> tuple[int, ...]:
@@ -146,7 +146,7 @@ def make_route(
     force_codecs: bool = False,
 ) -> Route:
     """A route from shard to shard. A hop with no peers rounds nothing, unless that is forced."""
-    grid, (in_node, cross_node) = layout.grid, gradient_codecs
+    mesh_info, (in_node, cross_node) = layout.mesh_info, gradient_codecs
     sum_dtype = jnp.dtype(jnp.float32)
     if jnp.dtype(master_dtype) == jnp.float64:
         sum_dtype = jax.dtypes.canonicalize_dtype(master_dtype)
@@ -157,8 +157,8 @@ def make_route(
     def gradient_format(codec: Codec | None, peers: int) -> Format:
         return wire_format(codec, peers > 1, (reduce_dtype or dtype) if peers > 1 else sum_dtype)
 
-    inside = gradient_format(in_node, grid.local_size)
-    if grid.is_torus:  # The collective sums in the dtype that travels.
+    inside = gradient_format(in_node, mesh_info.local_size)
+    if mesh_info.is_torus:  # The collective sums in the dtype that travels.
         inside = Plain(jnp.dtype(reduce_dtype or sum_dtype), scattered=True)
     return Route(
         layout,
@@ -166,5 +166,5 @@ def make_route(
         sum_dtype,
         weights=wire_format(codec, layout.parts != (1, 1), dtype),
         in_node=inside,
-        cross_node=gradient_format(cross_node, grid.nodes),
+        cross_node=gradient_format(cross_node, mesh_info.nodes),
     )

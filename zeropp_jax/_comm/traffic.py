@@ -8,13 +8,13 @@ from jax.extend import core
 
 from zeropp_jax._compat import open_jaxpr, prune, trace
 from zeropp_jax._jaxpr.primitives import bytes_of
-from zeropp_jax._sharding.mesh_info import Grid
+from zeropp_jax._sharding.mesh_info import MeshInfo
 
 _COLLECTIVES = ("all_gather", "all_gather_invariant", "all_to_all", "reduce_scatter")
 HEALING = "copy_healing"  # The name of the scope in which masters replace a weight copy.
 
 
-def received_bytes(grid: Grid, f: Callable[..., Any], *args: Any) -> tuple[int, int]:
+def received_bytes(mesh_info: MeshInfo, f: Callable[..., Any], *args: Any) -> tuple[int, int]:
     """What one device receives from its own node and from others when `f(*args)` runs.
 
     A `cond` counts as its busiest branch, and a `while` as one turn. No weight copy needs healing.
@@ -30,8 +30,11 @@ def received_bytes(grid: Grid, f: Callable[..., Any], *args: Any) -> tuple[int, 
             if name in _COLLECTIVES:
                 axes = eqn.params["axis_name"]
                 axes = axes if isinstance(axes, tuple) else (axes,)
-                if set(axes) <= set(grid.mesh.axis_names):
-                    peers, across = grid.count(axes), not set(axes).isdisjoint(grid.across)
+                if set(axes) <= set(mesh_info.mesh.axis_names):
+                    peers, across = (
+                        mesh_info.count(axes),
+                        not set(axes).isdisjoint(mesh_info.inter_node_axes),
+                    )
                     whole = max(map(bytes_of, [eqn.invars[0], eqn.outvars[0]]))
                     received[int(across)] += whole // peers * (peers - 1)
             elif name == "cond":

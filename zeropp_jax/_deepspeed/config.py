@@ -15,10 +15,8 @@ from zeropp_jax._deepspeed.reading import Source
 from zeropp_jax._deepspeed.settings import Settings
 from zeropp_jax._errors import warn
 from zeropp_jax._optim import loss_scale as scaling
-from zeropp_jax._sharding.mesh_info import Grid
-from zeropp_jax._zero import Zero
-
-_AXES = "node_axis", "local_axis", "replica_axis"
+from zeropp_jax._sharding.mesh_info import MeshInfo
+from zeropp_jax._zero import AXES, Zero
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -88,7 +86,7 @@ def load_deepspeed_config(
         settings.unfilled |= {name: True for name in PRECISIONS if name in settings.unfilled}
     settings.check()
     zero = _plan(settings, mesh, options)
-    batch_size, microbatches = plans.batch(settings, zero._grid.size)
+    batch_size, microbatches = plans.batch(settings, zero._plan.mesh_info.size)
     tx, rate = _optimizer(settings, optimizer)
     offload = plans.offloads(settings)
     scales = settings["fp16.enabled"] or np.dtype(zero.compute_dtype) == np.float16
@@ -108,26 +106,26 @@ def load_deepspeed_config(
 
 
 def _plan(settings: Settings, mesh: Mesh, options: dict[str, Any]) -> Zero:
-    known = [field.name for field in dataclasses.fields(Zero) if field.init]
+    known = [field.name for field in dataclasses.fields(Zero) if field.name[0] != "_"]
     if unknown := [name for name in options if name not in known]:
         raise ValueError(
             f"{unknown[0]}= is no argument of load_deepspeed_config, nor one of Zero's, which are "
             f"{', '.join(known)}."
         )
-    grid = Zero(mesh, **{name: options[name] for name in _AXES if name in options})._grid
-    shape = plans.mics_shape(settings, grid.nodes, grid.local_size)
+    mesh_info = Zero(
+        mesh, **{name: options[name] for name in AXES if name in options}
+    )._plan.mesh_info
+    shape = plans.mics_shape(settings, mesh_info.nodes, mesh_info.local_size)
     made = plans.plan_options(settings, shape[2])
-    if grid.replica is None and shape[0] > 1:
-        mesh, axes = _with_replicas(grid, shape)
+    if mesh_info.replica is None and shape[0] > 1:
+        mesh, axes = _with_replicas(mesh_info, shape)
         options = options | axes
-    elif settings[f"{ZERO}.mics_shard_size"] > 0 and shape[0] != grid.replicas:
+    elif settings[f"{ZERO}.mics_shard_size"] > 0 and shape[0] != mesh_info.replicas:
         settings.fail(
             f"{ZERO}.mics_shard_size makes {shape[0]} copies of the state, but "
-            f"replica_axis={grid.replica!r} makes {grid.replicas}: drop one of them."
+            f"replica_axis={mesh_info.replica!r} makes {mesh_info.replicas}: drop one of them."
         )
-    zero = Zero(mesh, **(made | options))
-    object.__setattr__(zero, "_always_skips", True)
-    return zero
+    return Zero(mesh, **(made | options), _always_skips=True)
 
 
 def _check_nothing_is_lost(settings: Settings, *, scales: bool, offload: bool) -> None:
@@ -150,19 +148,23 @@ def _check_nothing_is_lost(settings: Settings, *, scales: bool, offload: bool) -
         )
 
 
-def _with_replicas(grid: Grid, shape: tuple[int, int, int]) -> tuple[Mesh, dict[str, Any]]:
+def _with_replicas(mesh_info: MeshInfo, shape: tuple[int, int, int]) -> tuple[Mesh, dict[str, Any]]:
     """A mesh of the same devices that has this shape, and the axes that its plan must name."""
-    mesh = grid.mesh
-    if shape[1:] == (1, grid.local_size):
-        return mesh, dict(replica_axis=grid.node)
-    own = [axis for axis in mesh.axis_names if axis not in grid.row_axes]
-    devices = mesh.devices.transpose([mesh.axis_names.index(x) for x in (*grid.row_axes, *own)])
-    names = "replica", grid.node or "node", grid.local or "local"
+    mesh = mesh_info.mesh
+    if shape[1:] == (1, mesh_info.local_size):
+        return mesh, dict(replica_axis=mesh_info.node)
+    own = [axis for axis in mesh.axis_names if axis not in mesh_info.batch_axes]
+    devices = mesh.devices.transpose(
+        [mesh.axis_names.index(x) for x in (*mesh_info.batch_axes, *own)]
+    )
+    names = "replica", mesh_info.node or "node", mesh_info.local or "local"
     types: dict[Any, Any] = dict(zip(mesh.axis_names, mesh.axis_types, strict=True))
     made = Mesh(
         np.reshape(devices, (*shape, *(mesh.shape[axis] for axis in own))),
         (*names, *own),
-        axis_types=tuple(types.get(axis, types[grid.row_axes[0]]) for axis in (*names, *own)),
+        axis_types=tuple(
+            types.get(axis, types[mesh_info.batch_axes[0]]) for axis in (*names, *own)
+        ),
     )
     return made, dict(replica_axis=names[0], node_axis=names[1], local_axis=names[2])
 

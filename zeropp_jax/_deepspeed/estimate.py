@@ -10,19 +10,20 @@ from zeropp_jax._deepspeed.keys import BATCH, PRECISIONS
 from zeropp_jax._deepspeed.reading import Source
 from zeropp_jax._deepspeed.settings import Settings
 from zeropp_jax._errors import warn
-from zeropp_jax._report.estimate import Job, Sketch
+from zeropp_jax._plan import Plan
+from zeropp_jax._report.estimate import Job, abstract_plan
 
 _MOMENTS = {"Lion": 1, "Adagrad": 1}
 
 
-def read_sketch(
+def read_plan(
     source: Source,
     ignore: Iterable[str],
     nodes: int,
     local_size: int,
     job: Job,
     microbatches: int | None,
-) -> tuple[Sketch, Job]:
+) -> tuple[Plan, Job]:
     """The config's plan, and `job` as the config changes it. `microbatches` wins, if given."""
     settings = Settings(source, None, ignore)
     settings.check(complete=False)
@@ -48,7 +49,7 @@ def read_sketch(
     ]
     if assumed:
         warn(f'Where the config says "auto", this assumes {", ".join(assumed)}.')
-    plan = Sketch.of(*shape, compute_dtype=dtype and jnp.dtype(dtype).name, **options)
+    plan = abstract_plan(*shape, compute_dtype=dtype, **options)
     return plan, dataclasses.replace(
         job, microbatches=microbatches, moments=moments, offload=offload
     )

@@ -48,8 +48,10 @@ def make_mesh(local_size: int | None = None, devices: Sequence[Any] | None = Non
             f"local_size={local_size!r} does not divide the {len(devices)} devices into nodes: use "
             f"one of {divisors}."
         )
-    grid = np.array([device for key in sorted(nodes) for device in nodes[key]])
-    return Mesh(grid.reshape(-1, local_size), ("node", "local"), axis_types=(AxisType.Auto,) * 2)
+    mesh_info = np.array([device for key in sorted(nodes) for device in nodes[key]])
+    return Mesh(
+        mesh_info.reshape(-1, local_size), ("node", "local"), axis_types=(AxisType.Auto,) * 2
+    )
 
 
 def _node_of(device: Any) -> int:

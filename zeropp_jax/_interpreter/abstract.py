@@ -35,7 +35,7 @@ class Part:
 
 
 @dataclasses.dataclass(frozen=True)
-class Lazy:
+class AbstractWeight:
     """A value that is made of weights and constants, and has not met an activation.
 
     Attributes:
@@ -103,9 +103,9 @@ class Lazy:
         return dataclasses.replace(self, parts=tuple(map(picked, self.parts)))
 
 
-def combine(step: Step, ndim: int, operands: Sequence[object]) -> Lazy:
+def combine(step: Step, ndim: int, operands: Sequence[object]) -> AbstractWeight:
     """The result of a step, with `ndim` dimensions, of which some operands are lazy."""
-    lazies = {i: x for i, x in enumerate(operands) if isinstance(x, Lazy)}
+    lazies = {i: x for i, x in enumerate(operands) if isinstance(x, AbstractWeight)}
     lanes = {
         out: lane
         for out, lane in step.lanes.items()
@@ -123,11 +123,11 @@ def combine(step: Step, ndim: int, operands: Sequence[object]) -> Lazy:
         for part in lazy.parts
     )
     moved_by = next((x.moved_by for x in lazies.values() if x.moved_by is not None), None)
-    return Lazy(tuple(dict.fromkeys(parts)), frozenset(lanes), moved_by=moved_by)
+    return AbstractWeight(tuple(dict.fromkeys(parts)), frozenset(lanes), moved_by=moved_by)
 
 
-Fact = Lazy | Rows  # All that analysis knows of a value.
+Fact = AbstractWeight | Rows  # All that analysis knows of a value.
 
 
-def lazies_in(facts: Iterable[Fact]) -> list[Lazy]:
-    return [fact for fact in facts if isinstance(fact, Lazy)]
+def lazies_in(facts: Iterable[Fact]) -> list[AbstractWeight]:
+    return [fact for fact in facts if isinstance(fact, AbstractWeight)]

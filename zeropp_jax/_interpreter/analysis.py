@@ -8,7 +8,7 @@ from jax.extend import core, source_info_util
 
 from zeropp_jax._compat import open_jaxpr
 from zeropp_jax._interpreter import control_flow, masks
-from zeropp_jax._interpreter.abstract import Fact, Lazy, combine, lazies_in
+from zeropp_jax._interpreter.abstract import AbstractWeight, Fact, combine, lazies_in
 from zeropp_jax._interpreter.actions import Action, Bind, Defer, Island, OwnIsland, Pick
 from zeropp_jax._interpreter.batch_dims import Origin, Rows, follow
 from zeropp_jax._interpreter.operation import squeeze, steps_of
@@ -25,7 +25,7 @@ from zeropp_jax._jaxpr.primitives import (
     size_of,
     static_indices,
 )
-from zeropp_jax._sharding.mesh_info import Grid
+from zeropp_jax._sharding.mesh_info import MeshInfo
 
 Decision = tuple[Action, Sequence[Fact]]
 
@@ -35,7 +35,7 @@ class Analysis:
     """Walks one scope of a program.
 
     Attributes:
-      grid: The devices.
+      mesh_info: The devices.
       rows: The batch's size, if there is one.
       depth: How many loops enclose the scope.
       in_remat: Whether the backward pass runs it again.
@@ -43,7 +43,7 @@ class Analysis:
       uses: The uses of weights found so far.
     """
 
-    grid: Grid
+    mesh_info: MeshInfo
     rows: int | None
     depth: int = 0
     in_remat: bool = False
@@ -69,7 +69,7 @@ class Analysis:
                 self.uses[before:] = [_at_stop(use, before) for use in self.uses[before:]]
             actions.append(action)
             for var, fact in zip(eqn.outvars, results, strict=True):
-                uneven = isinstance(fact, int) and shape_of(var)[fact] % self.grid.size
+                uneven = isinstance(fact, int) and shape_of(var)[fact] % self.mesh_info.size
                 known[var] = Origin.DATA if uneven else fact
         return tuple(actions), read(jaxpr.outvars)
 
@@ -95,7 +95,7 @@ class Analysis:
             arrays = (x for x, var in zip(facts, eqn.invars, strict=True) if size_of(var) > 1)
             self._note_fallback(eqn, _sources(lazies_in(arrays)), gathered=False)
             return Bind(gather=False), []
-        followed = follow(self.grid, eqn, facts)
+        followed = follow(self.mesh_info, eqn, facts)
         if lazies and not any(lazy.opaque for lazy in lazies):
             if self._is_island(eqn, facts):
                 self._note_own_fetch(eqn, facts)
@@ -116,14 +116,28 @@ class Analysis:
 
         With `check_vma`, its body sums those gradients itself.
         """
-        grid, params = self.grid, eqn.params
-        if eqn.primitive.name != "shard_map" or params["check_vma"] or eqn.effects or grid.others:
+        mesh_info, params = self.mesh_info, eqn.params
+        if (
+            eqn.primitive.name != "shard_map"
+            or params["check_vma"]
+            or eqn.effects
+            or mesh_info.user_axes
+        ):
             return False
-        meshes = grid.mesh, grid.auto_mesh, grid.mesh.abstract_mesh, grid.auto_mesh.abstract_mesh
-        specs = (s for s, x in zip(params["in_specs"], facts, strict=True) if isinstance(x, Lazy))
+        meshes = (
+            mesh_info.mesh,
+            mesh_info.auto_mesh,
+            mesh_info.mesh.abstract_mesh,
+            mesh_info.auto_mesh.abstract_mesh,
+        )
+        specs = (
+            s
+            for s, x in zip(params["in_specs"], facts, strict=True)
+            if isinstance(x, AbstractWeight)
+        )
         return (
             params["mesh"] in meshes
-            and params["newly_manual_axes"] == set(grid.mesh.axis_names)
+            and params["newly_manual_axes"] == set(mesh_info.mesh.axis_names)
             and not any(map(any, specs))
         )
 
@@ -132,7 +146,9 @@ class Analysis:
         if not isinstance(dim, int) or dim not in parallel:
             return None
         return (
-            None if shape_of(eqn.outvars[0])[dim] % self.grid.size else Island(parallel[dim], dim)
+            None
+            if shape_of(eqn.outvars[0])[dim] % self.mesh_info.size
+            else Island(parallel[dim], dim)
         )
 
     def _new_rows(self, eqn: core.JaxprEqn, facts: list[Fact]) -> Island | None:
@@ -149,9 +165,11 @@ class Analysis:
         free = [
             dim
             for dim, operand_dims in parallel.items()
-            if shape[dim] % self.grid.size == 0
+            if shape[dim] % self.mesh_info.size == 0
             and all(
-                d is None for d, x in zip(operand_dims, facts, strict=True) if isinstance(x, Lazy)
+                d is None
+                for d, x in zip(operand_dims, facts, strict=True)
+                if isinstance(x, AbstractWeight)
             )
         ]
         constant = name not in PRODUCTS and Origin.DATA not in facts and self.rows is not None
@@ -163,7 +181,11 @@ class Analysis:
     def _weights_only(self, eqn: core.JaxprEqn, facts: list[Fact]) -> Decision | None:
         name, first = eqn.primitive.name, facts[0]
         dim = indexed_dim(eqn)
-        if isinstance(first, Lazy) and dim in first.separable and not lazies_in(facts[1:]):
+        if (
+            isinstance(first, AbstractWeight)
+            and dim in first.separable
+            and not lazies_in(facts[1:])
+        ):
             assert dim is not None
             return Pick(dim), [self._pick(eqn, first, dim, i) for i in static_indices(eqn, dim)]
         if name in REDUCTIONS and size_of(eqn.outvars[0]) == 1:  # A penalty, or a norm to log.
@@ -184,14 +206,18 @@ class Analysis:
             results.append(lazy)
         return Defer(all_steps), results
 
-    def _pick(self, eqn: core.JaxprEqn, stack: Lazy, dim: int, index: int | None) -> Lazy:
+    def _pick(
+        self, eqn: core.JaxprEqn, stack: AbstractWeight, dim: int, index: int | None
+    ) -> AbstractWeight:
         layer = stack.pick(dim, index, depth=self.depth, in_remat=self.in_remat, scan=False)
         if eqn.primitive.name != "unstack":
             return layer
         ndim = len(shape_of(eqn.invars[0]))
         return combine(squeeze(ndim, dim), ndim - 1, [layer])
 
-    def _note_fetch(self, lazies: Sequence[Lazy], elementwise: Collection[int] = ()) -> None:
+    def _note_fetch(
+        self, lazies: Sequence[AbstractWeight], elementwise: Collection[int] = ()
+    ) -> None:
         for source in _sources(lazies):
             cuts = frozenset().union(*(lazy.cuts(source) for lazy in lazies))
             self.uses.append(Fetch(source, self.depth, cuts, source.leaf in elementwise))
@@ -199,7 +225,7 @@ class Analysis:
     def _note_own_fetch(self, eqn: core.JaxprEqn, facts: list[Fact]) -> None:
         """Inside the user's own `shard_map`, each device may have masks of its own."""
         inner = dataclasses.replace(self, uses=[])
-        inputs = [x if isinstance(x, Lazy) else Origin.DATA for x in facts]
+        inputs = [x if isinstance(x, AbstractWeight) else Origin.DATA for x in facts]
         inner.walk(eqn.params["jaxpr"], inputs)
         masked = {
             x.source.leaf for x in inner.uses if isinstance(x, Fetch) and is_scattered(x.cuts)
@@ -220,11 +246,13 @@ def _at_stop(use: Fetch | Fallback, stop: int) -> Fetch | Fallback:
     return dataclasses.replace(use, stop=stop) if isinstance(use, Fetch) else use
 
 
-def _sources(lazies: Iterable[Lazy]) -> tuple[Source, ...]:
+def _sources(lazies: Iterable[AbstractWeight]) -> tuple[Source, ...]:
     return tuple(dict.fromkeys(source for lazy in lazies for source in lazy.sources))
 
 
 def _grows(eqn: core.JaxprEqn, facts: Sequence[Fact]) -> bool:
     """Whether the result is larger than the weights in it, and so may be an activation."""
-    weights = (var for var, fact in zip(eqn.invars, facts, strict=True) if isinstance(fact, Lazy))
+    weights = (
+        var for var, fact in zip(eqn.invars, facts, strict=True) if isinstance(fact, AbstractWeight)
+    )
     return eqn.primitive.name != "pad" and size_of(eqn.outvars[0]) > sum(map(size_of, weights))

@@ -13,7 +13,7 @@ from jax.extend import core
 
 from zeropp_jax._jaxpr.parallel_dims import parallel_dims
 from zeropp_jax._jaxpr.primitives import PLACEMENTS, REDUCTIONS, placement_spec, shape_of, size_of
-from zeropp_jax._sharding.mesh_info import Grid, axes_of
+from zeropp_jax._sharding.mesh_info import MeshInfo, axes_of
 
 
 class Origin(enum.Enum):
@@ -26,14 +26,14 @@ class Origin(enum.Enum):
 Rows = int | Origin
 
 
-def follow(grid: Grid, eqn: core.JaxprEqn, operands: Sequence[object]) -> list[Rows]:
+def follow(mesh_info: MeshInfo, eqn: core.JaxprEqn, operands: Sequence[object]) -> list[Rows]:
     """The batch dimension of each result, given those of the operands. Larger ones come first."""
     batched = [(i, dim) for i, dim in enumerate(operands) if isinstance(dim, int)]
     batched.sort(key=lambda pair: (-size_of(eqn.invars[pair[0]]), pair[1]))
     data = batched or Origin.DATA in operands or eqn.primitive.name == "random_bits"
 
     def rows(result: int) -> Rows:
-        dims = [_declared(grid, eqn, result)]
+        dims = [_declared(mesh_info, eqn, result)]
         dims += [_moved(eqn, i, dim, shape_of(eqn.outvars[result])) for i, dim in batched]
         origin = Origin.DATA if data else Origin.CONSTANT
         return next((dim for dim in dims if dim is not None), origin)
@@ -41,7 +41,7 @@ def follow(grid: Grid, eqn: core.JaxprEqn, operands: Sequence[object]) -> list[R
     return [rows(result) for result in range(len(eqn.outvars))]
 
 
-def _declared(grid: Grid, eqn: core.JaxprEqn, result: int) -> int | None:
+def _declared(mesh_info: MeshInfo, eqn: core.JaxprEqn, result: int) -> int | None:
     """The dimension that the user's own `shard_map` or constraint splits as a batch is split."""
     if eqn.primitive.name == "shard_map":
         spec = eqn.params["out_specs"][result]
@@ -49,8 +49,10 @@ def _declared(grid: Grid, eqn: core.JaxprEqn, result: int) -> int | None:
         spec = placement_spec(eqn)
     else:
         return None
-    splits = enumerate(axes_of(spec or jax.P(), 0, grid.row_axes))
-    return next((dim for dim, axes in splits if axes and grid.count(axes) == grid.size), None)
+    splits = enumerate(axes_of(spec or jax.P(), 0, mesh_info.batch_axes))
+    return next(
+        (dim for dim, axes in splits if axes and mesh_info.count(axes) == mesh_info.size), None
+    )
 
 
 def _moved(eqn: core.JaxprEqn, operand: int, dim: int, after: tuple[int, ...]) -> int | None:

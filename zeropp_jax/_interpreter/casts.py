@@ -19,7 +19,7 @@ from zeropp_jax._interpreter.trace import Trace
 from zeropp_jax._jaxpr.forwarding import forwarded
 from zeropp_jax._jaxpr.primitives import ELEMENTWISE, IDENTITIES, size_of
 from zeropp_jax._sharding.explicit_axes import automatic, is_explicit, typed_as
-from zeropp_jax._sharding.mesh_info import Grid
+from zeropp_jax._sharding.mesh_info import MeshInfo
 
 _MOVES = IDENTITIES | frozenset(
     """
@@ -60,18 +60,21 @@ class Casts:
         self.widened = self._cast - self._uncast
         self.elementwise = self.widened - self._not_elementwise
 
-    def retraced(self, grid: Grid, *arguments: Sequence[Any]) -> Trace:
+    def retraced(self, mesh_info: MeshInfo, *arguments: Sequence[Any]) -> Trace:
         """The function, for arguments in which those weights are float32."""
         trace = self._trace
 
         def f(*arguments: Sequence[Any]) -> list[Any]:
             inputs = [*trace.closure, *(x for group in arguments for x in group)]
-            with automatic(grid):
-                results = Execution(grid).run(trace.jaxpr, self._actions, inputs)
+            with automatic(mesh_info):
+                results = Execution(mesh_info).run(trace.jaxpr, self._actions, inputs)
                 pairs = zip(results, trace.jaxpr.outvars, strict=True)
-                return [typed_as(grid, x, v.aval) if is_explicit(grid) else x for x, v in pairs]
+                return [
+                    typed_as(mesh_info, x, v.aval) if is_explicit(mesh_info) else x
+                    for x, v in pairs
+                ]
 
-        return trace.rewritten(grid, f, *arguments)
+        return trace.rewritten(mesh_info, f, *arguments)
 
     def _use(self, values: Iterable[_Held | None]) -> None:
         for x in filter(None, values):

@@ -8,7 +8,7 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from zeropp_jax._compat import open_jaxpr, scan_arity
-from zeropp_jax._interpreter.abstract import Fact, Lazy, combine
+from zeropp_jax._interpreter.abstract import AbstractWeight, Fact, combine
 from zeropp_jax._interpreter.actions import Action, Enter
 from zeropp_jax._interpreter.batch_dims import Origin, Rows
 from zeropp_jax._interpreter.operation import squeeze
@@ -76,11 +76,11 @@ def _scan(outer: "Analysis", eqn: core.JaxprEqn, facts: list[Fact]) -> Entered:
     consts, carried = scan_arity(eqn)
     inputs, gathered = facts[: consts + carried], set()
     for i, fact in enumerate(facts[len(inputs) :], len(inputs)):
-        if isinstance(fact, Lazy) and 0 in fact.separable:
+        if isinstance(fact, AbstractWeight) and 0 in fact.separable:
             ndim = len(shape_of(eqn.invars[i]))
             layer = fact.pick(0, None, depth=outer.depth, in_remat=outer.in_remat, scan=True)
             inputs.append(combine(squeeze(ndim, 0), ndim - 1, [layer]))
-        elif isinstance(fact, Lazy):
+        elif isinstance(fact, AbstractWeight):
             gathered.add(i)
             inputs.append(Origin.CONSTANT)
         else:
@@ -98,7 +98,7 @@ def _scan(outer: "Analysis", eqn: core.JaxprEqn, facts: list[Fact]) -> Entered:
     unfetched = frozenset(
         i
         for i, fact in enumerate(facts)
-        if isinstance(fact, Lazy) and fetched.isdisjoint(x.leaf for x in fact.sources)
+        if isinstance(fact, AbstractWeight) and fetched.isdisjoint(x.leaf for x in fact.sources)
     )
     action = Enter((body,), frozenset(gathered), passed, unfetched)
     return action, inputs[consts : consts + carried] + stacked
@@ -144,12 +144,12 @@ def _settle(
 
 def _passed(eqn: core.JaxprEqn, facts: Sequence[Fact]) -> dict[int, int]:
     """The results that are a weight among the operands. Any other weight has to be gathered."""
-    return {i: j for i, j in forwarded(eqn).items() if isinstance(facts[j], Lazy)}
+    return {i: j for i, j in forwarded(eqn).items() if isinstance(facts[j], AbstractWeight)}
 
 
 def _array(fact: Fact) -> Rows:
     """A weight that has been gathered is an ordinary array from there on."""
-    return Origin.CONSTANT if isinstance(fact, Lazy) else fact
+    return Origin.CONSTANT if isinstance(fact, AbstractWeight) else fact
 
 
 def _either(options: Sequence[Fact]) -> Rows:

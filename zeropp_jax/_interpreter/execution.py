@@ -16,12 +16,12 @@ from zeropp_jax._interpreter.actions import Action, Bind, Defer, Enter, Island, 
 from zeropp_jax._interpreter.expression import Deferred, Expression, linearize, substitute, unstack
 from zeropp_jax._interpreter.island import run_island, run_own_island
 from zeropp_jax._interpreter.operation import Step, squeeze
-from zeropp_jax._interpreter.prefetch_queue import Itinerary
+from zeropp_jax._interpreter.prefetch_queue import PrefetchQueue
 from zeropp_jax._jaxpr.primitives import CUSTOM_RULES, shape_of, static_indices
 from zeropp_jax._sharding.explicit_axes import is_explicit, typed_as, untyped
-from zeropp_jax._sharding.mesh_info import Grid
+from zeropp_jax._sharding.mesh_info import MeshInfo
 from zeropp_jax._weights import prefetch_scan
-from zeropp_jax._weights.accumulator import Ledger
+from zeropp_jax._weights.accumulator import GradAccumulator
 from zeropp_jax._weights.prefetch import gather_layer, is_refetched
 from zeropp_jax._weights.weight import Weight
 
@@ -31,19 +31,19 @@ class Execution:
     """Runs one scope of a program.
 
     Attributes:
-      grid: The devices.
+      mesh_info: The devices.
       refetch: Whether islands must drop their weights themselves. Directly under the user's `remat`
         they are fetched again anyway, and a third fetch would cost a third more traffic.
-      ledger: The totals that gradients are added to. Only the outermost scope can thread them.
-      itinerary: The weights to send ahead, which only that scope does too.
+      accumulator: The totals that gradients are added to. Only the outermost scope can thread them.
+      prefetches: The weights to send ahead, which only that scope does too.
       looped: For a scan's turn, whether it runs inside a loop. If not, XLA could merge what a
         `remat` computes again with the forward pass.
     """
 
-    grid: Grid
+    mesh_info: MeshInfo
     refetch: bool = True
-    ledger: Ledger = dataclasses.field(default_factory=Ledger)
-    itinerary: Itinerary | None = None
+    accumulator: GradAccumulator = dataclasses.field(default_factory=GradAccumulator)
+    prefetches: PrefetchQueue | None = None
     looped: bool | None = None
 
     def run(self, closed: Any, actions: Sequence[Action], inputs: Sequence[Any]) -> list[Any]:
@@ -65,15 +65,17 @@ class Execution:
         """`values`, with each expression computed by XLA, from gathered weights or from masters."""
         recipe, inputs = linearize(values)
         return recipe(
-            [x.as_array(self.grid, gather) if isinstance(x, Weight) else x for x in inputs]
+            [x.as_array(self.mesh_info, gather) if isinstance(x, Weight) else x for x in inputs]
         )
 
     def _untyped(self, values: list[Any]) -> list[Any]:
-        return [untyped(self.grid, x) for x in values] if is_explicit(self.grid) else values
+        return (
+            [untyped(self.mesh_info, x) for x in values] if is_explicit(self.mesh_info) else values
+        )
 
     def _apply(self, eqn: core.JaxprEqn, action: Action, operands: list[Any]) -> Sequence[Any]:
-        if self.itinerary and _fetches(eqn, action, operands):
-            operands = self.itinerary.reach(self._untyped(operands))
+        if self.prefetches and _fetches(eqn, action, operands):
+            operands = self.prefetches.reach(self._untyped(operands))
         if isinstance(action, Bind):
             return self._bind(eqn, self.arrays(operands, gather=action.gather))
         operands = self._untyped(operands)
@@ -83,9 +85,9 @@ class Execution:
             case Pick(dim):
                 return _pick(eqn, dim, operands)
             case Island():
-                return [run_island(self.grid, eqn, action, operands, self.refetch)]
+                return [run_island(self.mesh_info, eqn, action, operands, self.refetch)]
             case OwnIsland():
-                return run_own_island(self.grid, eqn, operands, self.refetch)
+                return run_own_island(self.mesh_info, eqn, operands, self.refetch)
             case Enter(bodies) if eqn.primitive.name == "jit":
                 return self.run(eqn.params["jaxpr"], bodies[0], operands)
             case Enter():
@@ -95,9 +97,9 @@ class Execution:
         if eqn.primitive.name in CUSTOM_RULES:  # Those take a constant to be a JAX array.
             operands = [x if isinstance(x, jax.Array | jax.Ref) else jnp.array(x) for x in operands]
         with eqn.ctx.manager:
-            if is_explicit(self.grid):
+            if is_explicit(self.mesh_info):
                 pairs = zip(operands, eqn.invars, strict=True)
-                operands = [typed_as(self.grid, x, var.aval) for x, var in pairs]
+                operands = [typed_as(self.mesh_info, x, var.aval) for x, var in pairs]
             out = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
         return out if eqn.primitive.multiple_results else [out]
 
@@ -112,7 +114,7 @@ class Execution:
     def _body(
         self, jaxpr: Any, body: Sequence[Action], passed: Collection[int], inputs: list[Any]
     ) -> list[Any]:
-        inner = dataclasses.replace(self, ledger=Ledger(), itinerary=None)
+        inner = dataclasses.replace(self, accumulator=GradAccumulator(), prefetches=None)
         results = inner.run(jaxpr, body, inputs)
         return self.arrays(_without(results, passed), gather=True)
 
@@ -160,7 +162,7 @@ class Execution:
                 prefetch_scan.unscheduled(layers) if i in action.unfetched else layers
                 for i, (layers, _) in enumerate(stacks, consts + carried)
             ],
-            self.ledger,
+            self.accumulator,
             **{name: eqn.params[name] for name in ("length", "reverse", "unroll")},
         )
         return [*carry, *stacked]

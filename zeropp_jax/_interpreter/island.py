@@ -18,7 +18,7 @@ from zeropp_jax._interpreter.expression import Expression, Recipe, linearize
 from zeropp_jax._interpreter.operation import Operation
 from zeropp_jax._interpreter.reach import reach
 from zeropp_jax._jaxpr.primitives import shape_of
-from zeropp_jax._sharding.mesh_info import Grid
+from zeropp_jax._sharding.mesh_info import MeshInfo
 from zeropp_jax._weights.ops import fetch, with_sink
 from zeropp_jax._weights.weight import Weight, own_value
 
@@ -45,7 +45,7 @@ class _Signature:
     """All of an island but its arrays.
 
     Attributes:
-      grid: The devices.
+      mesh_info: The devices.
       work: What the island does.
       recipe: Makes the operands that are weights.
       routes: For each input of the recipe: its route, or `None` for a constant.
@@ -53,7 +53,7 @@ class _Signature:
       refetch: Whether to drop the fetched weights, and fetch them again for the backward pass.
     """
 
-    grid: Grid
+    mesh_info: MeshInfo
     work: _Work
     recipe: Recipe
     routes: tuple[Route | None, ...]
@@ -62,32 +62,32 @@ class _Signature:
 
 
 def run_island(
-    grid: Grid, eqn: core.JaxprEqn, split: Island, operands: Sequence[Any], refetch: bool
+    mesh_info: MeshInfo, eqn: core.JaxprEqn, split: Island, operands: Sequence[Any], refetch: bool
 ) -> jax.Array:
-    rows = shape_of(eqn.outvars[0])[split.result_dim] // grid.size
+    rows = shape_of(eqn.outvars[0])[split.result_dim] // mesh_info.size
     work = _Work(
         Operation.of(eqn.primitive, eqn.params).resized(split.result_dim, rows),
-        tuple(map(grid.rows, split.operand_dims)),
-        grid.rows(split.result_dim),
+        tuple(map(mesh_info.batch_spec, split.operand_dims)),
+        mesh_info.batch_spec(split.result_dim),
         is_ragged=eqn.primitive.name == "ragged_dot_general",
     )
-    return _run(grid, work, operands, refetch)
+    return _run(mesh_info, work, operands, refetch)
 
 
 def run_own_island(
-    grid: Grid, eqn: core.JaxprEqn, operands: Sequence[Any], refetch: bool
+    mesh_info: MeshInfo, eqn: core.JaxprEqn, operands: Sequence[Any], refetch: bool
 ) -> Sequence[jax.Array]:
     def body(*operands: Any) -> tuple[Any, ...]:
         return tuple(jax.core.eval_jaxpr(*open_jaxpr(eqn.params["jaxpr"]), *operands))
 
     work = _Work(body, tuple(eqn.params["in_specs"]), tuple(eqn.params["out_specs"]))
-    return _run(grid, work, operands, refetch)
+    return _run(mesh_info, work, operands, refetch)
 
 
-def _run(grid: Grid, work: _Work, operands: Sequence[Any], refetch: bool) -> Any:
+def _run(mesh_info: MeshInfo, work: _Work, operands: Sequence[Any], refetch: bool) -> Any:
     recipe, inputs = linearize([x for x in operands if isinstance(x, Expression)])
     signature = _Signature(
-        grid,
+        mesh_info,
         work,
         recipe,
         routes=tuple(x.route if isinstance(x, Weight) else None for x in inputs),
@@ -104,14 +104,14 @@ def _run(grid: Grid, work: _Work, operands: Sequence[Any], refetch: bool) -> Any
 def _island(
     signature: _Signature, values: list[Any], sinks: list[Any], activations: list[Any]
 ) -> Any:
-    grid, routes, work = signature.grid, signature.routes, signature.work
+    mesh_info, routes, work = signature.mesh_info, signature.routes, signature.work
     travels = any(route and route.value < Level.DEVICE for route in routes)
     body: Callable[..., Any] = functools.partial(_compute, signature)
     if signature.refetch:
         body = jax.checkpoint(body, prevent_cse=travels)
 
     def per_device(values: Any, sinks: Any, activations: Any, part: Any) -> Any:
-        if travels and grid.platform == "cpu":
+        if travels and mesh_info.platform == "cpu":
             # XLA's CPU back end would otherwise fetch every layer before it computes the first.
             # A whole stack stays out of it, or the backward pass would keep one for each turn.
             own = [value if entry is None else entry for value, entry in values]
@@ -123,14 +123,14 @@ def _island(
     specs = list(zip(work.in_specs, signature.lazy, strict=True))
     in_specs = (
         [(_spec(route, entry), jax.P()) for route, (_, entry) in zip(routes, values, strict=True)],
-        grid.rows(),
+        mesh_info.batch_spec(),
         [spec for spec, lazy in specs if not lazy],
-        grid.rows(),
+        mesh_info.batch_spec(),
     )
     # XLA cannot always partition `lax.axis_index` along the user's own axes.
     numbered = work.is_ragged or any(lazy and any(spec) for spec, lazy in specs)
-    run = grid.per_rows(per_device, in_specs, work.out_specs)
-    return run(values, sinks, activations, jnp.arange(grid.size) if numbered else None)
+    run = mesh_info.per_batch_shard(per_device, in_specs, work.out_specs)
+    return run(values, sinks, activations, jnp.arange(mesh_info.size) if numbered else None)
 
 
 def _spec(route: Route | None, entry: jax.Array | None) -> PartitionSpec:
@@ -146,7 +146,7 @@ def _compute(
         dim = next((dim for dim, axes in enumerate(spec) if axes), None)
         if dim is None:
             return weight
-        rows = weight.shape[dim] // signature.grid.size
+        rows = weight.shape[dim] // signature.mesh_info.size
         return lax.dynamic_slice_in_dim(weight, part[0] * rows, rows, dim)
 
     routes = {i: route for i, route in enumerate(signature.routes) if route}

@@ -2,23 +2,26 @@
 
 from jax.extend import core
 
-from zeropp_jax._interpreter.abstract import Fact, Lazy
+from zeropp_jax._interpreter.abstract import AbstractWeight, Fact
 from zeropp_jax._interpreter.usage import is_scattered
 from zeropp_jax._jaxpr.primitives import PRODUCTS, shape_of
 
 
 def cut(eqn: core.JaxprEqn, facts: list[Fact]) -> list[Fact]:
     """The operands, with a note on each weight of where the equation may leave out entries."""
-    return [x.cut(_cut_dims(eqn, i)) if isinstance(x, Lazy) else x for i, x in enumerate(facts)]
+    return [
+        x.cut(_cut_dims(eqn, i)) if isinstance(x, AbstractWeight) else x
+        for i, x in enumerate(facts)
+    ]
 
 
 def elementwise(eqn: core.JaxprEqn, facts: list[Fact]) -> set[int]:
     """The leaves whose elements an island can reach one by one, as those of a masked bias."""
-    weights = ((i, x) for i, x in enumerate(facts) if isinstance(x, Lazy))
+    weights = ((i, x) for i, x in enumerate(facts) if isinstance(x, AbstractWeight))
     return {s.leaf for i, x in weights if not _reaches_rows(eqn, i, x) for s in x.sources}
 
 
-def _reaches_rows(eqn: core.JaxprEqn, operand: int, weight: Lazy) -> bool:
+def _reaches_rows(eqn: core.JaxprEqn, operand: int, weight: AbstractWeight) -> bool:
     """Whether it is a matrix product, or takes rows of the leaf's own, as those of positions."""
     name = eqn.primitive.name
     if name == "dot_general":

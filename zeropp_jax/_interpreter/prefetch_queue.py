@@ -9,21 +9,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from zeropp_jax._interpreter.expression import Expression, linearize, substitute
-from zeropp_jax._weights.prefetch import Transit, arrive, send_ahead
+from zeropp_jax._weights.prefetch import PrefetchHandle, finish_gather, start_prefetch
 from zeropp_jax._weights.weight import Timing, Weight
 
 # About a transformer's layer. No compute hides the in-node hops at a group's two ends.
 _GROUP_LEAVES = 4
 
 
-class Itinerary:
+class PrefetchQueue:
     """The weights of one call that are to be sent ahead, and how far they have come."""
 
     def __init__(self, weights: Sequence[Weight], stops: Sequence[int]) -> None:
         self._groups = _groups(weights, stops)
         self._places = {x: i for i, group in enumerate(self._groups) for x in group}
         self._arrived: dict[Weight, Weight] = {}
-        self._under_way: Transit | None = None
+        self._under_way: PrefetchHandle | None = None
         self._next = 0
 
     def reach(self, operands: list[Any]) -> list[Any]:
@@ -41,12 +41,12 @@ class Itinerary:
     def _advance(self, inputs: list[Any]) -> list[Any]:
         group, self._next = self._groups[self._next], self._next + 1
         if self._under_way is None:
-            _, weights = send_ahead((), group)[1].wait(())
+            _, weights = start_prefetch((), group)[1].wait(())
         else:
             inputs, weights = self._under_way.wait(inputs)
-        self._arrived.update(zip(group, map(arrive, weights), strict=True))
+        self._arrived.update(zip(group, map(finish_gather, weights), strict=True))
         if self._next < len(self._groups):
-            inputs, self._under_way = send_ahead(inputs, self._groups[self._next])
+            inputs, self._under_way = start_prefetch(inputs, self._groups[self._next])
         return inputs
 
 

@@ -8,19 +8,19 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from zeropp_jax._comm.route import Route
-from zeropp_jax._interpreter.abstract import Lazy
+from zeropp_jax._interpreter.abstract import AbstractWeight
 from zeropp_jax._interpreter.actions import Bind
 from zeropp_jax._interpreter.analysis import Analysis
 from zeropp_jax._interpreter.batch_dims import Origin, Rows
 from zeropp_jax._interpreter.execution import Execution
-from zeropp_jax._interpreter.prefetch_queue import Itinerary
+from zeropp_jax._interpreter.prefetch_queue import PrefetchQueue
 from zeropp_jax._interpreter.trace import Trace
 from zeropp_jax._interpreter.usage import summarize
 from zeropp_jax._jaxpr import checkify
-from zeropp_jax._pytree.tree import row_dim
+from zeropp_jax._pytree.tree import batch_dim_of
 from zeropp_jax._sharding.explicit_axes import automatic, is_explicit, typed, untyped
-from zeropp_jax._sharding.mesh_info import Grid
-from zeropp_jax._weights.accumulator import Ledger
+from zeropp_jax._sharding.mesh_info import MeshInfo
+from zeropp_jax._weights.accumulator import GradAccumulator
 from zeropp_jax._weights.ops import without_derivative
 from zeropp_jax._weights.weight import Timing, Weight, ready_together
 
@@ -38,7 +38,7 @@ class Program:
 
     def __init__(
         self,
-        grid: Grid,
+        mesh_info: MeshInfo,
         trace: Trace,
         weights: Sequence[jax.ShapeDtypeStruct],
         batch: Sequence[Any],
@@ -46,33 +46,36 @@ class Program:
         batch_dim: int,
         idle: bool,
     ) -> None:
-        self._grid, self._dtypes = grid, [weight.dtype for weight in weights]
+        self._mesh_info, self._dtypes = mesh_info, [weight.dtype for weight in weights]
         self._jaxpr, consts, self._auto = trace.jaxpr, trace.closure, trace.is_auto
         self._closure, self._rest, self.is_new = consts, rest, trace.is_new
 
         def size(x: Any) -> int | None:
-            dim = row_dim(x, batch_dim)
-            return None if dim is None or x.shape[dim] % grid.size else x.shape[dim]
+            dim = batch_dim_of(x, batch_dim)
+            return None if dim is None or x.shape[dim] % mesh_info.size else x.shape[dim]
 
         def fact(x: Any, has_rows: bool, origin: Origin) -> Rows:
-            dim = row_dim(x, batch_dim)
+            dim = batch_dim_of(x, batch_dim)
             return dim if dim is not None and size(x) is not None and has_rows else origin
 
         # Without a batch among its arguments, a function has usually closed over one.
         rows = next(filter(None, map(size, batch or consts)), None)
         facts = [
             *(fact(x, not batch and size(x) == rows, _origin(x)) for x in consts),
-            *(Lazy.of_leaf(i, w.shape, opaque=not _can_travel(w)) for i, w in enumerate(weights)),
+            *(
+                AbstractWeight.of_leaf(i, w.shape, opaque=not _can_travel(w))
+                for i, w in enumerate(weights)
+            ),
             *(fact(x, True, Origin.DATA) for x in batch),
             *(fact(x, size(x) == rows, Origin.DATA) for x in rest),
         ]
-        analysis = Analysis(grid, rows)
+        analysis = Analysis(mesh_info, rows)
         self._actions, self._results = analysis.walk(self._jaxpr, facts)
         analysis.leave_sharded(self._results)
         if idle:
             self._actions = (Bind(gather=False),) * len(self._actions)
         self.usages = summarize(analysis.uses, len(weights))
-        self.from_masters = [isinstance(x, Lazy) for x in self._spread(self._results)]
+        self.from_masters = [isinstance(x, AbstractWeight) for x in self._spread(self._results)]
 
     def weights(self, leaves: Mapping[int, tuple[Any, Route | None, Timing, Any]]) -> list[Weight]:
         """Weights, with all that can be made before `f` starts.
@@ -80,27 +83,33 @@ class Program:
         Args:
           leaves: By position: the master, its route and timing, and any copy that the route reads.
         """
-        grid, weights = self._grid, []
-        with automatic(grid):
+        mesh_info, weights = self._mesh_info, []
+        with automatic(mesh_info):
             for position, (master, route, timing, copy) in leaves.items():
-                master, dtype = untyped(grid, master), self._dtypes[position]
+                master, dtype = untyped(mesh_info, master), self._dtypes[position]
                 if route is not None and route.sink is not None:
                     master = _first_order(master)
-                copy = untyped(grid, copy).astype(dtype) if route and route.copy else None
+                copy = untyped(mesh_info, copy).astype(dtype) if route and route.copy else None
                 weights.append(Weight(master, None, None, dtype, route, copy, timing=timing))
             return ready_together(weights)
 
     def evaluate(
-        self, weights: Sequence[Weight], batch: Sequence[Any], rest: Sequence[Any], ledger: Ledger
+        self,
+        weights: Sequence[Weight],
+        batch: Sequence[Any],
+        rest: Sequence[Any],
+        accumulator: GradAccumulator,
     ) -> list[Any]:
         """The results of `f`, on Auto axes."""
-        itinerary = Itinerary(weights, [usage.stop for usage in self.usages])
-        execution = Execution(self._grid, ledger=ledger, itinerary=itinerary)
-        with automatic(self._grid):
+        prefetches = PrefetchQueue(weights, [usage.stop for usage in self.usages])
+        execution = Execution(self._mesh_info, accumulator=accumulator, prefetches=prefetches)
+        with automatic(self._mesh_info):
             inputs = [*self._closure, *weights, *batch, *rest]
             if checkify.is_checking() and (plain := checkify.without_prints(self._jaxpr)):
                 constant = jax.tree.map(jax.lax.stop_gradient, inputs)
-                Execution(self._grid).run(plain, [Bind(gather=False)] * len(plain.eqns), constant)
+                Execution(self._mesh_info).run(
+                    plain, [Bind(gather=False)] * len(plain.eqns), constant
+                )
             results = execution.run(self._jaxpr, self._actions, inputs)
             return self._spread(execution.arrays(results, gather=False))
 
@@ -108,22 +117,26 @@ class Program:
         self, results: Sequence[Any], masters: Sequence[jax.Array], stacked: Collection[int] = ()
     ) -> list[Any]:
         """Those results on the user's axes. The ones in `stacked` have a new first dimension."""
-        if not is_explicit(self._grid):
+        if not is_explicit(self._mesh_info):
             return list(results)
         specs = self._spread([self._spec(i, masters) for i in range(len(self._results))])
         return [
-            None if x is None else typed(self._grid, x, jax.P(*[None] * (i in stacked), *spec))
+            None if x is None else typed(self._mesh_info, x, jax.P(*[None] * (i in stacked), *spec))
             for i, (x, spec) in enumerate(zip(results, specs, strict=False))
         ]
 
     def _spec(self, result: int, masters: Sequence[jax.Array]) -> PartitionSpec:
         """How a result is split on Explicit axes. New state is split as the old is."""
         fact, aval = self._results[result], cast(Any, self._jaxpr.outvars[result].aval)
-        peers = [masters[x.leaf] for x in fact.sources] if isinstance(fact, Lazy) else self._rest
-        if not self._auto and not isinstance(fact, Lazy):
+        peers = (
+            [masters[x.leaf] for x in fact.sources]
+            if isinstance(fact, AbstractWeight)
+            else self._rest
+        )
+        if not self._auto and not isinstance(fact, AbstractWeight):
             return aval.sharding.spec
         if isinstance(fact, int):
-            return self._grid.rows(fact)
+            return self._mesh_info.batch_spec(fact)
         return next((jax.typeof(x).sharding.spec for x in peers if x.shape == aval.shape), jax.P())
 
     def _spread(self, computed: Sequence[Any]) -> list[Any]:

@@ -11,8 +11,8 @@ from zeropp_jax._compat import prune, trace
 from zeropp_jax._jaxpr import clamping
 from zeropp_jax._jaxpr.editing import edited
 from zeropp_jax._jaxpr.forwarding import tokens
-from zeropp_jax._sharding.explicit_axes import automatic, either_way, is_explicit
-from zeropp_jax._sharding.mesh_info import Grid
+from zeropp_jax._sharding.explicit_axes import automatic, is_explicit, trace_auto_then_explicit
+from zeropp_jax._sharding.mesh_info import MeshInfo
 
 # From lists of weights, of the batch's arrays and of the others, to a list of results and, for
 # each of those, the array that it replaces or `None`.
@@ -36,9 +36,9 @@ class Trace:
     is_new: list[bool]
 
     @classmethod
-    def of(cls, grid: Grid, f: Function, *arguments: Sequence[Any]) -> Self:
-        auto, (jaxpr, closure, (_, replaced)) = either_way(
-            grid, lambda auto: _trace(grid, f, arguments, auto)
+    def of(cls, mesh_info: MeshInfo, f: Function, *arguments: Sequence[Any]) -> Self:
+        auto, (jaxpr, closure, (_, replaced)) = trace_auto_then_explicit(
+            mesh_info, lambda auto: _trace(mesh_info, f, arguments, auto)
         )
         found = tokens(jaxpr, jaxpr.outvars, by_value=True)
         olds = iter(found[len(replaced) :])
@@ -47,9 +47,11 @@ class Trace:
         jaxpr = edited(jaxpr, clamping.clamped) if clamping.IS_NEEDED else jaxpr
         return cls(jaxpr, closure, auto, is_new)
 
-    def rewritten(self, grid: Grid, f: Callable[..., list[Any]], *arguments: Sequence[Any]) -> Self:
+    def rewritten(
+        self, mesh_info: MeshInfo, f: Callable[..., list[Any]], *arguments: Sequence[Any]
+    ) -> Self:
         """The trace of a function that returns what this jaxpr does, and then perhaps more."""
-        jaxpr, closure, _ = _trace(grid, f, arguments, self.is_auto)
+        jaxpr, closure, _ = _trace(mesh_info, f, arguments, self.is_auto)
         more = [True] * (len(jaxpr.outvars) - len(self.jaxpr.outvars))
         return type(self)(jaxpr, closure, self.is_auto, self.is_new + more)
 
@@ -66,12 +68,12 @@ class Trace:
         return {i for i, x in enumerate(self.jaxpr.invars[len(self.closure) :]) if id(x) in used}
 
 
-def _trace(grid: Grid, f: Callable[..., Any], arguments: Any, auto: bool) -> Any:
+def _trace(mesh_info: MeshInfo, f: Callable[..., Any], arguments: Any, auto: bool) -> Any:
     def bare(x: Any) -> jax.ShapeDtypeStruct:
         aval = jax.typeof(x)
         return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
-    if auto and is_explicit(grid):
+    if auto and is_explicit(mesh_info):
         arguments = jax.tree.map(bare, arguments)
-    with automatic(grid, auto):
+    with automatic(mesh_info, auto):
         return trace(f, *arguments)

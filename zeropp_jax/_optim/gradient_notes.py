@@ -12,9 +12,8 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from zeropp_jax._plan import Memory, Name
 from zeropp_jax._pytree.tree import PyTree, named_arrays
-
-Name = tuple[str, tuple[int, ...]]  # A leaf's path and shape.
 
 
 @dataclasses.dataclass
@@ -90,31 +89,25 @@ class ScalingCheck:
             x.scaled = None
 
 
-class FrozenLeaves:
-    """The leaves that any function has frozen under one plan."""
+def note_frozen(memory: Memory, frozen: set[Name]) -> None:
+    """Records that a loss has frozen these leaves."""
+    new = frozen - memory.frozen
+    memory.frozen |= new
+    if outdated := _among(memory.presumed_trained, new):
+        memory.presumed_trained -= outdated
+        jax.clear_caches()  # Nothing else makes `jit` trace that update again.
 
-    def __init__(self) -> None:
-        self._frozen: set[Name] = set()
-        # Those that a compiled update takes to be trained, wherever their gradients come from.
-        self._presumed: set[Name] = set()
 
-    def add(self, frozen: set[Name]) -> None:
-        new = frozen - self._frozen
-        self._frozen |= new
-        if outdated := _among(self._presumed, new):
-            self._presumed -= outdated
-            jax.clear_caches()  # Nothing else makes `jit` trace that update again.
-
-    def among(self, gradients: PyTree) -> set[Name]:
-        """The leaves that may have been frozen for these gradients."""
-        names = {(path, x.shape) for path, x in named_arrays(gradients)}
-        notes = _beside(gradients, _NOTES)
-        unknown = names - _among(names, (name for x in notes for name in x.trained))
-        found = _among(names, (name for x in notes for name in x.frozen))
-        found |= _among(unknown, self._frozen)
-        if _trace_of(gradients) is not None:
-            self._presumed |= unknown - found
-        return found
+def maybe_frozen(memory: Memory, gradients: PyTree) -> set[Name]:
+    """Returns the leaves that may have been frozen when these gradients were taken."""
+    names = {(path, x.shape) for path, x in named_arrays(gradients)}
+    notes = _beside(gradients, _NOTES)
+    unknown = names - _among(names, (name for x in notes for name in x.trained))
+    found = _among(names, (name for x in notes for name in x.frozen))
+    found |= _among(unknown, memory.frozen)
+    if _trace_of(gradients) is not None:
+        memory.presumed_trained |= unknown - found
+    return found
 
 
 def _among(names: set[Name], others: Iterable[Name]) -> set[Name]:

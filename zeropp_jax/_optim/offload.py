@@ -50,7 +50,7 @@ def offloaded_update(
         return results
 
     first, leaves = len(split_arrays(updates)[0]), named_arrays(state)
-    layouts = {i: plan._layout(*leaf) for i, leaf in enumerate(leaves, first)}
+    layouts = {i: plan.layout(*leaf) for i, leaf in enumerate(leaves, first)}
     sizes = {i: math.prod(x.shard_shape) for i, x in layouts.items() if is_offloaded(arrays[i])}
     limit = piece_size(sum(sizes.values()))
 
@@ -70,7 +70,7 @@ def offloaded_update(
         plan,
         [leaves[i - first][0] for i in sizes if sizes[i] > limit and not is_on_host(arrays[i])],
         "that state is not in host memory, where tx.init and a restore to zero.abstract put it"
-        + _MIXED * bool(plan.mesh.explicit_axes and plan.mesh.auto_axes),
+        + _MIXED * bool(plan.mesh_info.mesh.explicit_axes and plan.mesh_info.mesh.auto_axes),
     )
 
     def sweep(sweep: Sweep, positions: list[int], operands: list[Any]) -> Any:
@@ -88,8 +88,8 @@ def _stored(plan: Plan, state: PyTree) -> PyTree:
     """`state`, with the leaves that no sweep has written on the host too."""
     arrays, rebuild = split_arrays(state)
     return rebuild(
-        to_host(plan._grid.pin(x, spec)) if is_offloaded(x) and not is_on_host(x) else x
-        for x, spec in zip(arrays, plan._specs(state), strict=True)
+        to_host(plan.mesh_info.constrain(x, spec)) if is_offloaded(x) and not is_on_host(x) else x
+        for x, spec in zip(arrays, plan.specs(state), strict=True)
     )
 
 
@@ -110,7 +110,7 @@ def _sweep(
 ) -> tuple[list[Any], list[Any]]:
     specs = [layout.spec if jnp.ndim(x) else jax.P() for x in operands]
     run = functools.partial(_sweep_shard, sweep, limit)
-    return layout.grid.per_device(run, (layout.spec, specs), layout.spec)(state, operands)
+    return layout.mesh_info.per_device(run, (layout.spec, specs), layout.spec)(state, operands)
 
 
 def _sweep_shard(

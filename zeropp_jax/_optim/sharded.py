@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from zeropp_jax._optim.gradient_notes import Name, ScalingCheck
+from zeropp_jax._optim.gradient_notes import ScalingCheck, maybe_frozen
 from zeropp_jax._optim.loss_scale import check_transformation, skip_non_finite
 from zeropp_jax._optim.masters import is_narrow, with_masters
 from zeropp_jax._optim.offload import offloaded_update
 from zeropp_jax._params.init import create
-from zeropp_jax._plan import Plan
+from zeropp_jax._plan import Name, Plan
 from zeropp_jax._pytree.trainable import Role, roles
 from zeropp_jax._pytree.tree import PyTree, is_array, named_arrays, split_arrays, with_arrays
 from zeropp_jax._sharding.explicit_axes import run_automatically
@@ -32,7 +32,7 @@ def shard_optimizer(
     inner, check_scaling = optax.with_extra_args_support(tx), ScalingCheck(False)
 
     def init(params: PyTree) -> PyTree:
-        plan._splits.note(params)
+        plan.user_specs.learn(params)
         check_scaling.start()
         trained = _trained(params, trainable)
 
@@ -46,7 +46,7 @@ def shard_optimizer(
     ) -> tuple[PyTree, PyTree]:
         # Masters keep their own shapes, so XLA partitions any update rule without changing it.
         given, masters = (pinned(_trained(x, trainable)) for x in (updates, params))
-        skips = plan._skips_non_finite(given if masters is None else masters)
+        skips = plan.skips_non_finite(given if masters is None else masters)
         whole = with_masters(_guarded(inner, frozen, skips=skips))
 
         def apply(updates: PyTree, state: PyTree, rest: Any) -> tuple[PyTree, PyTree]:
@@ -60,21 +60,21 @@ def shard_optimizer(
 
     def pinned(tree: PyTree) -> PyTree:
         arrays, rebuild = split_arrays(tree)
-        return rebuild(map(plan._grid.pin, arrays, plan._specs(tree)))
+        return rebuild(map(plan.mesh_info.constrain, arrays, plan.specs(tree)))
 
     def specs(out: tuple[PyTree, PyTree]) -> list[Any]:
-        layouts = (plan._layout(path, x) for path, x in named_arrays(out[0]))
+        layouts = (plan.layout(path, x) for path, x in named_arrays(out[0]))
         return [
             *(x.whole_spec if replicate_updates else x.spec for x in layouts),
-            *plan._specs(out[1]),
+            *plan.specs(out[1]),
         ]
 
     def update(
         updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, PyTree]:
-        frozen = plan._frozen.among(_trained(updates, trainable))
+        frozen = maybe_frozen(plan.memory, _trained(updates, trainable))
         run = functools.partial(
-            run_automatically, plan._grid, functools.partial(step, frozen), specs
+            run_automatically, plan.mesh_info, functools.partial(step, frozen), specs
         )
         out = (_compiled(run) if offload else run)(updates, state, params, extra_args)
         check_scaling(updates)  # Any `dynamic_loss_scale` has claimed its gradients by now.

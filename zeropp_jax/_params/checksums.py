@@ -13,8 +13,8 @@ from zeropp_jax._sharding.mesh_info import axes_of
 
 def sums(plan: Plan, trees: dict[str, Any], f: Callable[..., jax.Array]) -> dict[str, jax.Array]:
     """By path, `f(*arrays)` summed over the shards of arrays that are split as that master is."""
-    grid, axes = plan._grid, plan.mesh.axis_names
-    specs = {path: plan._layout(path, arrays[0]).spec for path, arrays in trees.items()}
+    mesh_info, axes = plan.mesh_info, plan.mesh_info.mesh.axis_names
+    specs = {path: plan.layout(path, arrays[0]).spec for path, arrays in trees.items()}
 
     def own(path: str, arrays: Any) -> jax.Array:
         copies = tuple(a for a in axes if a not in sum(axes_of(specs[path], 0, axes), ()))
@@ -23,7 +23,7 @@ def sums(plan: Plan, trees: dict[str, Any], f: Callable[..., jax.Array]) -> dict
     def total(shards: dict[str, Any]) -> jax.Array:
         return lax.psum(jnp.stack([own(path, shards[path]) for path in trees]), axes)
 
-    return dict(zip(trees, grid.per_device(total, (specs,), jax.P())(trees), strict=True))
+    return dict(zip(trees, mesh_info.per_device(total, (specs,), jax.P())(trees), strict=True))
 
 
 def checksums(plan: Plan, masters: dict[str, jax.Array]) -> dict[str, jax.Array]:

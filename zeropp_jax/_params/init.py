@@ -20,7 +20,12 @@ from zeropp_jax._pytree.tree import (
     with_arrays,
 )
 from zeropp_jax._sharding import multihost
-from zeropp_jax._sharding.explicit_axes import automatic, either_way, run_compiled, untyped
+from zeropp_jax._sharding.explicit_axes import (
+    automatic,
+    run_compiled,
+    trace_auto_then_explicit,
+    untyped,
+)
 
 
 def create(
@@ -33,7 +38,7 @@ def create(
     offload: bool = False,
 ) -> PyTree:
     """Calls `f` in one compiled program, where each device makes only its shards of the result."""
-    grid, given = plan._grid, Graph((args, kwargs))
+    mesh_info, given = plan.mesh_info, Graph((args, kwargs))
     arrays, rebuild = split_arrays(given.pure)
     traced: dict[str, Any] = {}
 
@@ -56,23 +61,28 @@ def create(
 
     def find_shapes(auto: bool) -> list[list[Any]]:
         def run(arrays: list[Any]) -> Any:
-            with automatic(grid, auto):
-                return pure([untyped(grid, x) for x in arrays] if auto else arrays)
+            with automatic(mesh_info, auto):
+                return pure([untyped(mesh_info, x) for x in arrays] if auto else arrays)
 
         shapes = jax.eval_shape(run, arrays)
-        if parameters and auto and grid.others and not _annotated(traced["rebuilds"][0](shapes[0])):
+        if (
+            parameters
+            and auto
+            and mesh_info.user_axes
+            and not _annotated(traced["rebuilds"][0](shapes[0]))
+        ):
             shapes[0] = _as_compiled(lambda arrays: run(arrays)[0], arrays, shapes[0])
         return shapes
 
-    auto, (shapes, *changed) = either_way(grid, find_shapes)
+    auto, (shapes, *changed) = trace_auto_then_explicit(mesh_info, find_shapes)
     if parameters:
-        plan._accept(traced["rebuilds"][0](shapes))
-    specs = [plan._specs(traced["rebuilds"][0](shapes))] + [
-        [plan._layout(name_of(path), x).spec for x in leaves]
+        plan.accept(traced["rebuilds"][0](shapes), new=True)
+    specs = [plan.specs(traced["rebuilds"][0](shapes))] + [
+        [plan.layout(name_of(path), x).spec for x in leaves]
         for path, leaves in zip(traced["paths"], changed, strict=True)
     ]
     on_host = list(map(is_offloaded, shapes)) if offload else traced["on_host"]
-    made = run_compiled(grid, pure, specs, arrays, auto=auto, on_host=on_host)
+    made = run_compiled(mesh_info, pure, specs, arrays, auto=auto, on_host=on_host)
     out, *state = (rebuild(x) for rebuild, x in zip(traced["rebuilds"], made, strict=True))
     given.update(dict(zip(traced["paths"], state, strict=True)))
     return traced["graph"].merge(out)
@@ -96,15 +106,17 @@ def _as_compiled(f: Callable[..., Any], arrays: list[Any], shapes: list[Any]) ->
 def init(
     plan: Plan, f: Callable[..., PyTree], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> PyTree:
-    grid = plan._grid
+    mesh_info = plan.mesh_info
     params = create(plan, f, args, kwargs, parameters=True)
-    if not multihost.can_compare(grid):
+    if not multihost.can_compare(mesh_info):
         return params
     # Other arguments may differ, since an example batch often lends only its shape. Seeds that are
     # not keys show in the leaves that several devices hold.
-    keys = [(path, x) for path, x in named_arrays((args, kwargs)) if multihost.is_seed(grid, x)]
+    keys = [
+        (path, x) for path, x in named_arrays((args, kwargs)) if multihost.is_seed(mesh_info, x)
+    ]
     copied = [(path, x) for path, x in named_arrays(Graph(params).pure) if multihost.has_copies(x)]
-    if multihost.differing(grid, keys + copied):
+    if multihost.differing(mesh_info, keys + copied):
         raise ValueError(
             "The processes made parts of different models in init: give all of them the same PRNG "
             "keys and seeds, and the same data if the parameters depend on it."

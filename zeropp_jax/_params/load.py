@@ -35,18 +35,18 @@ def load(
     if source is not None and not callable(source):
         raise ValueError("source is not a function of a leaf's path: for a dict, pass its .get.")
     tensors, graph = Tensors(path), Graph(like)
-    pure = flax_boxes.settled(graph.pure)
-    plan._accept(pure)
+    pure = flax_boxes.set_eager_sharding(graph.pure)
+    plan.accept(pure, new=True)
     leaves = entries(pure)
     answers = [source(x.path) for x in leaves] if source else _default_sources(leaves, tensors)
     _check(tensors, leaves, answers, ignore)
     kept = [x[:2] for x, answer in zip(leaves, answers, strict=True) if answer is None]
-    check_same(plan._grid, kept)
+    check_same(plan.mesh_info, kept)
 
     def loaded(leaf: Entry, answer: Any) -> jax.Array:
-        sharding = plan._grid.sharding(plan._layout(leaf.path, leaf.array).spec)
+        sharding = plan.mesh_info.sharding(plan.layout(leaf.path, leaf.array).spec)
         if answer is None:
-            return put(plan._grid, leaf.array, sharding)
+            return put(plan.mesh_info, leaf.array, sharding)
         made, dtype = _load(tensors, _as_stored(leaf), answer, sharding), leaf.array.dtype
         return jax.random.wrap_key_data(made, dtype=dtype) if is_key(leaf.array) else made
 

@@ -23,7 +23,7 @@ def quantize_frozen(plan: Plan, params: PyTree, trainable: Any) -> PyTree:
         and jnp.issubdtype(x.dtype, jnp.floating)
         and x.size > 0
         and x.ndim > 1
-        and plan._quantizes(path, small=x.size < plan.min_shard_size)
+        and plan.quantizes(path, small=x.size < plan.min_shard_size)
     }
     if not masters:
         raise ValueError(

@@ -14,7 +14,7 @@ from jax import lax
 
 from pallas_kernels import _difference
 from pallas_kernels._format import DTYPES
-from zeropp_jax._comm.codec import Codec, difference_codec
+from zeropp_jax._comm.codec import Codec, CodecLike, difference_codec
 from zeropp_jax._comm.hops import encode_shard, gather, gather_encoded
 from zeropp_jax._comm.route import Level, Route
 from zeropp_jax._comm.wire import Packed
@@ -30,14 +30,12 @@ from zeropp_jax._pytree.tree import PyTree
 _TOLERANCE = 0.05
 
 
-def choose_codec(bits: Any, codec: Any) -> Codec:
-    if codec is None:
-        return difference_codec("bits", 4 if bits is None else bits)
-    if not isinstance(codec, Codec) or bits not in (None, codec.bits):
-        raise ValueError(
-            f"codec={codec!r} with bits={bits!r} is not valid: give a Codec or the bits, not both."
-        )
-    return codec
+def choose_codec(bits: CodecLike, codec: CodecLike) -> Codec:
+    """Returns the codec that either argument of `refresh_weight_copy` names."""
+    chosen = difference_codec("bits", bits) if codec is None else difference_codec("codec", codec)
+    if bits is not None and difference_codec("bits", bits).bits != chosen.bits:
+        raise ValueError(f"codec={codec!r} with bits={bits!r} is not valid: give only one of them.")
+    return chosen
 
 
 def refresh(plan: Plan, copy: WeightCopy, params: PyTree, codec: Codec) -> WeightCopy:
@@ -60,10 +58,10 @@ def refresh(plan: Plan, copy: WeightCopy, params: PyTree, codec: Codec) -> Weigh
 
 def difference_route(plan: Plan, path: str, master: Any, codec: Codec) -> Route:
     """A small or exempt leaf has no codec."""
-    quantize = master.size and plan._quantizes(path, small=master.size < plan.min_shard_size)
-    dtype = plan._compute_dtype_of(master, Role.TRAINED, path)
+    quantize = master.size and plan.quantizes(path, small=master.size < plan.min_shard_size)
+    dtype = plan.compute_dtype_of(master, Role.TRAINED, path)
     return weight_copy.copy_route(
-        plan, path, master, dtype, plan._implemented(codec) if quantize else None
+        plan, path, master, dtype, plan.implemented(codec) if quantize else None
     )
 
 
@@ -74,9 +72,9 @@ def _refreshed(
     masters = lax.optimization_barrier(masters)
     values, rounded = dict(copy.values), {}
     for path, master in masters.items():
-        layout = plan._layout(path, master)
+        layout = plan.layout(path, master)
         whole = weight_copy.copy_layout(plan, layout).spec
-        old = plan._grid.pin(copy.values[path], whole)
+        old = plan.mesh_info.constrain(copy.values[path], whole)
         if master.size:
             values[path] = _moved(routes[path], (layout.spec, whole), master, old)
         if isinstance(routes[path].weights, Packed):
@@ -103,7 +101,7 @@ def _moved(route: Route, specs: Any, master: jax.Array, old: jax.Array) -> jax.A
 
     What that dtype cannot hold would else set every block's scale.
     """
-    in_place = not route.layout.spare_axes and {master.dtype, old.dtype} <= DTYPES
+    in_place = not route.layout.replicated_user_axes and {master.dtype, old.dtype} <= DTYPES
 
     @jax.named_scope("weight_differences")
     def move(master: jax.Array, own: jax.Array, old: jax.Array) -> jax.Array:
@@ -117,13 +115,13 @@ def _moved(route: Route, specs: Any, master: jax.Array, old: jax.Array) -> jax.A
         return _difference.add(old, gather(sent, wide, Level.SHARD, Level.DEVICE))
 
     shards, whole = specs
-    return route.grid.per_device(move, (shards, shards, whole), whole)(master, old, old)
+    return route.mesh_info.per_device(move, (shards, shards, whole), whole)(master, old, old)
 
 
 def _moved_by_kernels(route: Route, form: Packed, master: jax.Array, old: jax.Array) -> jax.Array:
     """One pass over the shard, and one over the copy."""
-    layout, grid = route.layout, route.grid
-    splits = (grid.local, layout.local_dim), (grid.node, layout.node_dim)
+    layout, mesh_info = route.layout, route.mesh_info
+    splits = (mesh_info.local, layout.local_dim), (mesh_info.node, layout.node_dim)
     axes = tuple(axis for axis, dim in splits if dim is not None)
     own = lax.axis_index(axes) if axes else jnp.int32(0)
     sent = form.encode_difference(master, old, layout.rows, own)[None, None]

@@ -86,18 +86,18 @@ def init_weight_copy(
         return WeightCopy(values, *fresh, checksums(plan, masters), *settings)
 
     shapes = WeightCopy(masters, 0, 0, dict.fromkeys(masters, 0), *settings)
-    return run_compiled(plan._grid, copy, specs_of(plan, shapes), masters)
+    return run_compiled(plan.mesh_info, copy, specs_of(plan, shapes), masters)
 
 
 def _dtype_of(plan: Plan, leaf: NamedLeaf) -> jnp.dtype:
     """A small frozen leaf stays float32, since the function may cast it straight back."""
     path, x, role = leaf
     is_kept = role is Role.FROZEN and x.size < plan.min_shard_size and x.dtype == jnp.float32
-    return x.dtype if is_kept else plan._compute_dtype_of(x, role, path)
+    return x.dtype if is_kept else plan.compute_dtype_of(x, role, path)
 
 
 def specs_of(plan: Plan, copy: WeightCopy) -> WeightCopy:
-    values = {p: copy_layout(plan, plan._layout(p, x)).spec for p, x in copy.values.items()}
+    values = {p: copy_layout(plan, plan.layout(p, x)).spec for p, x in copy.values.items()}
     return dataclasses.replace(jax.tree.map(lambda _: jax.P(), copy), values=values)
 
 
@@ -105,7 +105,7 @@ def copyable(leaves: Sequence[NamedLeaf]) -> tuple[list[NamedLeaf], list[NamedLe
     """The frozen and the trained leaves that a copy can hold."""
     kinds = jnp.floating, jnp.integer, jnp.bool
     real = [x for x in leaves if any(jnp.issubdtype(x.array.dtype, kind) for kind in kinds)]
-    frozen = [x for x in real if x.role in (Role.FROZEN, Role.VERBATIM)]
+    frozen = [x for x in real if x.role in (Role.FROZEN, Role.FROZEN_RAW)]
     return frozen, [x for x in real if x.role is Role.TRAINED]
 
 
@@ -136,7 +136,7 @@ def updated(
 ) -> WeightCopy:
     """`f(copy, masters)`, split as a copy is."""
     return run_automatically(
-        plan._grid, f, lambda new: jax.tree.leaves(specs_of(plan, new)), copy, masters
+        plan.mesh_info, f, lambda new: jax.tree.leaves(specs_of(plan, new)), copy, masters
     )
 
 
@@ -154,7 +154,7 @@ def healed(plan: Plan, copy: WeightCopy, masters: Arrays, wrong: Arrays) -> Weig
     if not paths:
         return copy
     routes = tuple(copy_route(plan, p, masters[p], copy.values[p].dtype, None) for p in paths)
-    layouts = [plan._layout(path, masters[path]) for path in paths]
+    layouts = [plan.layout(path, masters[path]) for path in paths]
     specs = tuple(x.spec for x in layouts), tuple(copy_layout(plan, x).spec for x in layouts)
     arrays = (tuple(tree[path] for path in paths) for tree in (masters, copy.values, wrong))
     values = dict(zip(paths, _healed(routes, specs, *arrays), strict=True))
@@ -163,7 +163,7 @@ def healed(plan: Plan, copy: WeightCopy, masters: Arrays, wrong: Arrays) -> Weig
 
 def copy_route(plan: Plan, path: str, master: Any, dtype: jnp.dtype, codec: Codec | None) -> Route:
     """From a master's shards to a device's part of the copy. Without a codec, values travel."""
-    layout = plan._layout(path, master)
+    layout = plan.layout(path, master)
     return make_route(
         layout.node_part() if plan.stage == 3 else layout,
         master.dtype,
@@ -196,7 +196,7 @@ def _healed(routes: tuple[Route, ...], specs: Any, *arrays: Any) -> tuple[jax.Ar
 
         return lax.while_loop(lambda state: state[1].any(), turn, (values, jnp.stack(wrong)))[0]
 
-    return routes[0].grid.per_device(heal, (*specs, jax.P()), specs[1])(*arrays)
+    return routes[0].mesh_info.per_device(heal, (*specs, jax.P()), specs[1])(*arrays)
 
 
 def twins(plan: Plan, leaves: Sequence[NamedLeaf], copies: Arrays) -> set[str]:
@@ -206,13 +206,13 @@ def twins(plan: Plan, leaves: Sequence[NamedLeaf], copies: Arrays) -> set[str]:
     """
     trained = {path: x.shape for path, x, role in leaves if role is Role.TRAINED}
     frozen = {path: x.shape for path, x, role in leaves if role is Role.FROZEN and path in copies}
-    shared = set(trained.values()) & set(frozen.values()) if plan._weight_codec else ()
+    shared = set(trained.values()) & set(frozen.values()) if plan.weight_codec else ()
     return {path for path, shape in (trained | frozen).items() if shape in shared}
 
 
 def as_if_copied(plan: Plan, path: str, master: jax.Array) -> jax.Array:
     """A trained master, rounded as its copy would be. Its gradient stays as it is."""
-    dtype = plan._compute_dtype_of(master, Role.TRAINED, path)
+    dtype = plan.compute_dtype_of(master, Role.TRAINED, path)
     if jnp.promote_types(master.dtype, dtype) == dtype:
         return master
     x = lax.stop_gradient(master)
@@ -236,7 +236,7 @@ def check_type(name: str, copy: Any) -> None:
 
 def check_leaf(plan: Plan, name: str, copy: WeightCopy, leaf: NamedLeaf) -> None:
     path, x, role = leaf
-    held, dtype = copy.values.get(path), plan._compute_dtype_of(x, role, path)
+    held, dtype = copy.values.get(path), plan.compute_dtype_of(x, role, path)
     trained = role is Role.TRAINED
     fits = (
         held is not None and held.shape == x.shape and held.dtype in (dtype, _dtype_of(plan, leaf))

@@ -44,10 +44,10 @@ def without_eager_sharding(f: Callable[[], Any]) -> Any:
         return f()
     usual = nnx().using_eager_sharding()
     with nnx().use_eager_sharding(False):
-        return settled(f(), usual)
+        return set_eager_sharding(f(), usual)
 
 
-def settled(tree: Any, eager: bool | None = None) -> Any:
+def set_eager_sharding(tree: Any, eager: bool | None = None) -> Any:
     """`tree`, with annotated Variables no longer eager, and the others as `eager` says, if it does.
 
     `nnx.Optimizer` copies their metadata to its state, and an eager annotation would unshard that.

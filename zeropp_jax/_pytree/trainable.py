@@ -18,7 +18,7 @@ _STATE = "BatchStat", "Cache", "Intermediate", "RngState"
 class Role(enum.Enum):
     TRAINED = enum.auto()
     FROZEN = enum.auto()  # Cast and quantized as if it were trained.
-    VERBATIM = enum.auto()  # Frozen, and sent as it is: integers and int8 weights.
+    FROZEN_RAW = enum.auto()  # Frozen, and sent as it is: integers and int8 weights.
     BUFFER = enum.auto()  # The same, but a step may change it: NNX's other large Variables.
     STATE = enum.auto()  # What an NNX module counts or averages. It is no weight at all.
 
@@ -62,7 +62,7 @@ def roles(params: PyTree, pure: PyTree, trainable: Any, min_size: int = 0) -> li
         if not (selected or is_parameter):
             return Role.BUFFER if x.size >= min_size else Role.STATE
         if entry.is_scale or not jnp.issubdtype(x.dtype, jnp.inexact):
-            return Role.VERBATIM
+            return Role.FROZEN_RAW
         return Role.TRAINED if selected else Role.FROZEN
 
     found = list(map(role, entries(pure), by_default, selected))

@@ -122,7 +122,7 @@ def split_arrays(tree: PyTree) -> tuple[list[Any], Callable[[Iterable[Any]], PyT
     return [leaf for leaf in leaves if is_array(leaf)], rebuild
 
 
-def row_dim(x: Any, batch_dim: int) -> int | None:
+def batch_dim_of(x: Any, batch_dim: int) -> int | None:
     """Where an argument has its rows if it is part of a batch, as a scalar or a key cannot be."""
     raw_key = x.shape == (2,) and x.dtype == jnp.uint32
     if x.ndim == 0 or raw_key or jnp.issubdtype(x.dtype, jax.dtypes.prng_key):

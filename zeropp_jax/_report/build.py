@@ -15,6 +15,7 @@ from zeropp_jax._comm.traffic import received_bytes
 from zeropp_jax._comm.wire import Packed
 from zeropp_jax._comm.zero_flags import ELEMENTS
 from zeropp_jax._optim.masters import is_narrow
+from zeropp_jax._params.refresh import difference_route
 from zeropp_jax._params.refresh import refresh as refresh_copy
 from zeropp_jax._plan import Plan
 from zeropp_jax._pytree.nnx_graph import Graph
@@ -22,7 +23,7 @@ from zeropp_jax._pytree.trainable import Role
 from zeropp_jax._pytree.tree import PyTree, split_arrays
 from zeropp_jax._report.leaf_bytes import copy_bytes, shard_bytes, sink_bytes
 from zeropp_jax._report.report import LeafReport, Report
-from zeropp_jax._step.call import Call, Leaf, is_idle
+from zeropp_jax._step.call import Call, Leaf
 from zeropp_jax._step.gradients import differentiate
 from zeropp_jax._step.microbatches import Microbatches
 from zeropp_jax._step.routing import is_small
@@ -38,9 +39,9 @@ def report(
     microbatches: Microbatches,
     refresh: Any,
 ) -> Report:
-    grid, codec = plan._grid, difference_codec("refresh", 4 if refresh is None else refresh)
+    mesh_info, codec = plan.mesh_info, difference_codec("refresh", refresh)
     kwargs = {name: x for name, x in kwargs.items() if name != "loss_scale"}  # It sends nothing.
-    plan._splits.note(Graph(params).pure)
+    plan = plan.for_query(Graph(params).pure)
     graph = Graph((params, args, kwargs))
     arrays, rebuild = split_arrays(graph.pure)
     leaves: list[Leaf] = []
@@ -60,18 +61,18 @@ def report(
             return out, refresh_copy(plan, kwargs["weight_copy"], params, codec)
         return out
 
-    devices = grid.local_size * grid.count(grid.others)
-    in_node, cross_node = (devices * n for n in received_bytes(grid, step, arrays))
+    devices = mesh_info.local_size * mesh_info.count(mesh_info.user_axes)
+    in_node, cross_node = (devices * n for n in received_bytes(mesh_info, step, arrays))
     routes = [leaf.route for leaf in leaves if leaf.route]
-    masters = [(x, shard_bytes(plan._layout(x.path, x.array), x.array)) for x in leaves]
+    masters = [(x, shard_bytes(plan.layout(x.path, x.array), x.array)) for x in leaves]
     trained = [(x.array, size) for x, size in masters if x.role is Role.TRAINED]
     extras = _extras(plan, leaves, microbatches.count, codec)
     return Report(
         stage=plan.stage,
-        nodes=grid.nodes,
-        local_size=grid.local_size,
-        replicas=grid.replicas,
-        other_axes={axis: grid.count([axis]) for axis in grid.others},
+        nodes=mesh_info.nodes,
+        local_size=mesh_info.local_size,
+        replicas=mesh_info.replicas,
+        other_axes={axis: mesh_info.count([axis]) for axis in mesh_info.user_axes},
         microbatches=microbatches.count,
         backend=_backend(plan, leaves, codec),
         options=_options(plan, routes) | extras | _unused_kernels(plan),
@@ -99,7 +100,7 @@ def _first(out: Any) -> jax.Array:
 
 
 def _backend(plan: Plan, leaves: Sequence[Leaf], codec: Codec) -> str:
-    device = plan._grid.mesh.devices.flat[0]
+    device = plan.mesh_info.mesh.devices.flat[0]
     default = plan.implementation or pallas_kernels.default_implementation(device)
     routes = [leaf.route for leaf in leaves if leaf.route]
     formats = [x for route in routes for x in (route.weights, route.in_node, route.cross_node)]
@@ -111,16 +112,16 @@ def _backend(plan: Plan, leaves: Sequence[Leaf], codec: Codec) -> str:
 
 def _unused_kernels(plan: Plan) -> dict[str, str]:
     """A line on why a GPU's codecs run on XLA by default."""
-    device = plan._grid.mesh.devices.flat[0]
+    device = plan.mesh_info.mesh.devices.flat[0]
     reason = device.platform == "gpu" and plan.implementation is None and obstacle(device)
     return {"mosaic_gpu": f"inactive: {reason}"} if reason else {}
 
 
 def _options(plan: Plan, routes: Sequence[Route]) -> dict[str, str]:
-    grid = plan._grid
-    one_node = "there is one node" if grid.nodes == 1 else None
-    one_local = "a node has one device" if grid.local_size == 1 else None
-    one_device = "there is one device" if grid.size == 1 else None
+    mesh_info = plan.mesh_info
+    one_node = "there is one node" if mesh_info.nodes == 1 else None
+    one_local = "a node has one device" if mesh_info.local_size == 1 else None
+    one_device = "there is one device" if mesh_info.size == 1 else None
 
     def codec_state(codec: Any, hop: str, idle: str | None) -> str:
         if codec is None:
@@ -137,12 +138,12 @@ def _options(plan: Plan, routes: Sequence[Route]) -> dict[str, str]:
         partition = "a copy in each node"
     else:
         partition = f"inactive: {one_node or 'no large leaf is split across nodes'}"
-    in_node, cross_node = plan._gradient_codecs
+    in_node, cross_node = plan.gradient_codecs
     inside = codec_state(in_node, "in_node", one_local)
-    if in_node and grid.is_torus:
+    if in_node and mesh_info.is_torus:
         inside = "inactive: a TPU slice sums by reduce-scatter"
     return {
-        "qwZ": codec_state(plan._weight_codec, "weights", one_device),
+        "qwZ": codec_state(plan.weight_codec, "weights", one_device),
         "hpZ": partition,
         "qgZ in-node": inside,
         "qgZ cross-node": codec_state(cross_node, "cross_node", one_node),
@@ -170,16 +171,16 @@ def _extras(plan: Plan, leaves: Sequence[Leaf], microbatches: int, codec: Codec)
 def _sends_differences(plan: Plan, leaf: Leaf, codec: Codec) -> bool:
     if not _is_refreshed(leaf):
         return False
-    route = _differences.difference_route(plan, leaf.path, leaf.array, codec)
+    route = difference_route(plan, leaf.path, leaf.array, codec)
     return isinstance(route.weights, Packed)
 
 
 def _describe(plan: Plan, leaf: Leaf, accumulating: bool, codec: Codec) -> LeafReport:
-    layout, usage = plan._layout(leaf.path, leaf.array), leaf.usage
-    route, fallbacks = leaf.route, usage.fallbacks if usage and not is_idle(plan) else ()
+    layout, usage = plan.layout(leaf.path, leaf.array), leaf.usage
+    route, fallbacks = leaf.route, usage.fallbacks if usage and not plan.is_noop else ()
     shards = math.prod(layout.parts)
     notes = [f"at {fallback}" for fallback in dict.fromkeys(map(str, fallbacks))]
-    sharers = plan._grid.size // plan._grid.replicas
+    sharers = plan.mesh_info.size // plan.mesh_info.replicas
     if plan.stage > 0 and shards < sharers:
         notes.append("replicated" if shards == 1 else f"{sharers // shards} copies")
     if leaf.role is not Role.TRAINED:
@@ -208,7 +209,7 @@ def _describe(plan: Plan, leaf: Leaf, accumulating: bool, codec: Codec) -> LeafR
         path=leaf.path,
         shape=leaf.array.shape,
         spec=layout.spec,
-        shards=shards * math.prod(map(plan._grid.count, layout.kept)),
+        shards=shards * math.prod(map(plan.mesh_info.count, layout.user_spec)),
         status="fallback" if fallbacks else status,
         fallbacks=tuple(dict.fromkeys(fallback.operation for fallback in fallbacks)),
         note="; ".join(notes),

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
-from zeropp_jax._comm.codec import DIFFERENCE_RECIPES
+from zeropp_jax._comm.codec import difference_codec
 from zeropp_jax._comm.hops import returning
 from zeropp_jax._comm.route import Level, Route
 from zeropp_jax._comm.wire import payload_bytes
@@ -22,6 +22,7 @@ from zeropp_jax._params.refresh import difference_route
 from zeropp_jax._plan import Plan
 from zeropp_jax._pytree.trainable import Role
 from zeropp_jax._report.leaf_bytes import copy_bytes, shard_bytes, sink_bytes
+from zeropp_jax._sharding.mesh_info import MeshInfo
 from zeropp_jax._step.routing import choose_route
 
 _PATH = "model"
@@ -51,16 +52,10 @@ _RECIPES: dict[str, tuple[dict[str, Any], int | None]] = {
 }
 
 
-class Sketch(Plan):
-    """A plan for devices that need not exist."""
-
-    @classmethod
-    def of(cls, replicas: int, nodes: int, local_size: int, **options: Any) -> "Sketch":
-        mesh: Any = AbstractMesh((replicas, nodes, local_size), ("replica", "node", "local"))
-        return cls(mesh, replica_axis="replica", overlap=False, **options)
-
-    def _check_mesh(self) -> None:
-        pass
+def abstract_plan(replicas: int, nodes: int, local_size: int, **options: Any) -> Plan:
+    """Returns a plan for devices that need not exist."""
+    mesh = AbstractMesh((replicas, nodes, local_size), ("replica", "node", "local"))
+    return Plan(MeshInfo(mesh, "node", "local", "replica"), overlap=False, **options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,8 +119,8 @@ def usual_width(parameters: int) -> int:
 
 def undivided(plan: Plan, job: Job) -> bool:
     """Whether devices hold copies of a matrix, because their number does not divide its shape."""
-    grid, square = plan._grid, jax.ShapeDtypeStruct((job.width, job.width), jnp.float32)
-    return plan.stage > 0 and math.prod(plan._layout(_PATH, square).copies) > grid.replicas
+    mesh_info, square = plan.mesh_info, jax.ShapeDtypeStruct((job.width, job.width), jnp.float32)
+    return plan.stage > 0 and math.prod(plan.layout(_PATH, square).copies) > mesh_info.replicas
 
 
 def estimate(plan: Plan, job: Job, bits: int | None = None) -> Estimate:
@@ -148,13 +143,13 @@ def estimate_leaf(
     plan: Plan, job: Job, bits: int | None, shape: tuple[int, ...], *, tied: bool
 ) -> Estimate:
     leaf, copied = jax.ShapeDtypeStruct(shape, jnp.float32), bits is not None
-    layout, usage = plan._layout(_PATH, leaf), dataclasses.replace(_USED_ONCE, reused=tied)
+    layout, usage = plan.layout(_PATH, leaf), dataclasses.replace(_USED_ONCE, reused=tied)
     how = dict(copied=copied, accumulating=job.microbatches > 1)
     route = choose_route(plan, _PATH, leaf, Role.TRAINED, layout, usage, **how)
     if bits is None:  # A shard is gathered for both passes of each micro-batch.
         weights = _gathered(route) * (2 * job.microbatches if route.value == Level.SHARD else 1)
     else:
-        weights = _gathered(difference_route(plan, _PATH, leaf, DIFFERENCE_RECIPES[bits]))
+        weights = _gathered(difference_route(plan, _PATH, leaf, difference_codec("bits", bits)))
     gradients = _reduced(route) * (job.microbatches if route.sink == Level.SHARD else 1)
     masters, copy = shard_bytes(layout, leaf), leaf.update(dtype=route.dtype) if copied else None
     return Estimate(
@@ -163,7 +158,7 @@ def estimate_leaf(
         weight_copy_bytes=copy_bytes(plan, layout, route, copy),
         gradient_buffer_bytes=sink_bytes(route),
         host_bytes=masters * job.moments * job.offload,
-        cross_node_bytes=plan._grid.local_size * (weights + gradients),
+        cross_node_bytes=plan.mesh_info.local_size * (weights + gradients),
     )
 
 
@@ -176,5 +171,5 @@ def _gathered(route: Route) -> int:
 def _reduced(route: Route) -> int:
     """The same in one reduction: the terms of its piece, and the sums of its shard's copies."""
     size, copies = route.piece_size, route.layout.copies[1]
-    terms = (route.grid.nodes - 1) * payload_bytes(route.cross_node, size)
+    terms = (route.mesh_info.nodes - 1) * payload_bytes(route.cross_node, size)
     return terms + (copies - 1) * payload_bytes(returning(route.cross_node), size)

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 
 from pallas_kernels._rows import Rows, pad_to
 from zeropp_jax._sharding.alignment import send
-from zeropp_jax._sharding.mesh_info import Axes, Grid, spec_of
+from zeropp_jax._sharding.mesh_info import Axes, MeshInfo, spec_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,9 +22,9 @@ class Layout:
     be taken from a stack that is already encoded.
 
     Attributes:
-      grid: The devices.
+      mesh_info: The devices.
       shape: The whole leaf's shape, or that of one device's part if the user splits it too.
-      kept: For each dimension, the user's own axes that split it.
+      user_spec: For each dimension, the user's own axes that split it.
       local_dim: The dimension split inside a node, or `None` if all its devices hold the same.
       node_dim: The same across nodes. If it equals `local_dim`, the node is the minor index, so
         that neither gather has to reorder anything.
@@ -32,9 +32,9 @@ class Layout:
       lined_up: Whether `node_dim` numbered layers, and all of those have since been gathered.
     """
 
-    grid: Grid
+    mesh_info: MeshInfo
     shape: tuple[int, ...]
-    kept: tuple[Axes, ...]
+    user_spec: tuple[Axes, ...]
     local_dim: int | None = None
     node_dim: int | None = None
     stack: tuple[int, ...] = ()
@@ -44,28 +44,32 @@ class Layout:
     def parts(self) -> tuple[int, int]:
         """The number of different shards inside a node and across nodes."""
         return (
-            1 if self.local_dim is None else self.grid.local_size,
-            1 if self.node_dim is None else self.grid.nodes // self.grid.replicas,
+            1 if self.local_dim is None else self.mesh_info.local_size,
+            1 if self.node_dim is None else self.mesh_info.nodes // self.mesh_info.replicas,
         )
 
     @property
     def copy_axes(self) -> tuple[Axes, Axes]:
         """The axes along which devices hold the same shard, inside a node and across nodes."""
-        grid, split = self.grid, self.node_dim is not None or self.lined_up
+        mesh_info, split = self.mesh_info, self.node_dim is not None or self.lined_up
         return (
-            grid.inside if self.local_dim is None else (),
-            tuple(axis for axis in grid.across if not (split and axis == grid.node)),
+            mesh_info.intra_node_axes if self.local_dim is None else (),
+            tuple(
+                axis for axis in mesh_info.inter_node_axes if not (split and axis == mesh_info.node)
+            ),
         )
 
     @property
     def copies(self) -> tuple[int, int]:
         inside, across = self.copy_axes
-        return self.grid.count(inside), self.grid.count(across)
+        return self.mesh_info.count(inside), self.mesh_info.count(across)
 
     @property
-    def spare_axes(self) -> Axes:
+    def replicated_user_axes(self) -> Axes:
         """The user's axes that leave this leaf whole. Devices along them divide up its hops."""
-        return tuple(a for a in self.grid.others if not any(a in axes for axes in self.kept))
+        return tuple(
+            a for a in self.mesh_info.user_axes if not any(a in axes for axes in self.user_spec)
+        )
 
     @property
     def shard_shape(self) -> tuple[int, ...]:
@@ -78,7 +82,9 @@ class Layout:
     @property
     def rows_shape(self) -> tuple[int, ...]:
         """The shape of a flat shard: its stack dimensions, then what a device sends of a layer."""
-        size = math.ceil(math.prod(self._layer_shape) / self.grid.count(self.spare_axes))
+        size = math.ceil(
+            math.prod(self._layer_shape) / self.mesh_info.count(self.replicated_user_axes)
+        )
         return (*(self.shard_shape[dim] for dim in self.stack), size)
 
     @property
@@ -91,7 +97,7 @@ class Layout:
 
         With spare axes, these are rows of what `cut` has already copied out.
         """
-        if self.spare_axes:
+        if self.replicated_user_axes:
             return Rows.last_axis((*self.parts, *self.rows_shape))
         return self.rows_in_leaf
 
@@ -110,18 +116,18 @@ class Layout:
     @property
     def spec(self) -> PartitionSpec:
         """The master as a global array."""
-        splits = ((self.grid.local, self.local_dim), (self.grid.node, self.node_dim))
+        splits = ((self.mesh_info.local, self.local_dim), (self.mesh_info.node, self.node_dim))
         return spec_of(
             [
-                (*kept, *(axis for axis, d in splits if axis and d == dim))
-                for dim, kept in enumerate(self.kept)
+                (*user_spec, *(axis for axis, d in splits if axis and d == dim))
+                for dim, user_spec in enumerate(self.user_spec)
             ]
         )
 
     @property
     def whole_spec(self) -> PartitionSpec:
         """The gathered leaf as a global array."""
-        return spec_of(self.kept)
+        return spec_of(self.user_spec)
 
     def shard(self) -> Self:
         """The layout of one shard, as a leaf that is not split."""
@@ -143,7 +149,7 @@ class Layout:
         return dataclasses.replace(
             self,
             shape=self.shape[:dim] + self.shape[dim + 1 :],
-            kept=self.kept[:dim] + self.kept[dim + 1 :],
+            user_spec=self.user_spec[:dim] + self.user_spec[dim + 1 :],
             local_dim=moved(self.local_dim),
             node_dim=moved(self.node_dim),
             stack=tuple(d - (d > dim) for d in self.stack if d != dim),
@@ -153,14 +159,14 @@ class Layout:
         """`(a, b, *shard_shape)` to `(a, b, *rows_shape)`."""
         shards = jnp.moveaxis(shards, [2 + d for d in self.stack], range(2, 2 + len(self.stack)))
         rows = shards.reshape(*shards.shape[: 2 + len(self.stack)], -1)
-        if spare := self.spare_axes:
+        if spare := self.replicated_user_axes:
             size = self.rows_shape[-1]
-            rows = pad_to(rows, size * self.grid.count(spare))
+            rows = pad_to(rows, size * self.mesh_info.count(spare))
             rows = lax.dynamic_slice_in_dim(rows, lax.axis_index(spare) * size, size, -1)
         return rows
 
     def unflatten(self, rows: jax.Array) -> jax.Array:
-        if spare := self.spare_axes:
+        if spare := self.replicated_user_axes:
             with jax.named_scope("spare_axes"):
                 rows = send(lambda x: lax.all_gather(x, spare, axis=x.ndim - 1), rows)
             rows = lax.collapse(rows, -2)[..., : math.prod(self._layer_shape)]

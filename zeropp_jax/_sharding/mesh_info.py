@@ -13,7 +13,7 @@ Axes = tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Grid:
+class MeshInfo:
     """A mesh, and the axes along which devices share the batch. The others are the user's.
 
     Attributes:
@@ -29,28 +29,28 @@ class Grid:
     replica: str | None = None
 
     @property
-    def inside(self) -> Axes:
+    def intra_node_axes(self) -> Axes:
         return _present(self.local)
 
     @property
-    def across(self) -> Axes:
+    def inter_node_axes(self) -> Axes:
         return _present(self.node, self.replica)
 
     @property
-    def row_axes(self) -> Axes:
+    def batch_axes(self) -> Axes:
         return _present(self.replica, self.node, self.local)
 
     @functools.cached_property
-    def others(self) -> Axes:
+    def user_axes(self) -> Axes:
         """The user's own axes, such as a tensor-parallel one."""
-        return tuple(a for a, n in self.mesh.shape.items() if n > 1 and a not in self.row_axes)
+        return tuple(a for a, n in self.mesh.shape.items() if n > 1 and a not in self.batch_axes)
 
     def count(self, axes: Sequence[str]) -> int:
         return math.prod(self.mesh.shape[axis] for axis in axes)
 
     @property
     def nodes(self) -> int:
-        return self.count(self.across)
+        return self.count(self.inter_node_axes)
 
     @property
     def replicas(self) -> int:
@@ -58,12 +58,12 @@ class Grid:
 
     @property
     def local_size(self) -> int:
-        return self.count(self.inside)
+        return self.count(self.intra_node_axes)
 
     @property
     def size(self) -> int:
         """The number of parts that a batch is split into."""
-        return self.count(self.row_axes)
+        return self.count(self.batch_axes)
 
     @property
     def platform(self) -> str:
@@ -81,15 +81,15 @@ class Grid:
         names = self.mesh.axis_names
         return Mesh(self.mesh.devices, names, axis_types=(AxisType.Auto,) * len(names))
 
-    def rows(self, dim: int | None = 0) -> PartitionSpec:
+    def batch_spec(self, dim: int | None = 0) -> PartitionSpec:
         """Splits one dimension as a batch is split. `None` replicates."""
-        return jax.P() if dim is None else jax.P(*[None] * dim, self.row_axes)
+        return jax.P() if dim is None else jax.P(*[None] * dim, self.batch_axes)
 
     def sharding(self, spec: PartitionSpec, *, on_host: bool = False) -> NamedSharding:
         """For the arrays that users hold."""
         return NamedSharding(self.mesh, spec, memory_kind="pinned_host" if on_host else None)
 
-    def pin(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
+    def constrain(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
         """Constrains an array of this package's own."""
         return jax.lax.with_sharding_constraint(x, NamedSharding(self.auto_mesh, spec))
 
@@ -102,14 +102,14 @@ class Grid:
         """`f` as a function that each device runs on its own parts of the arguments."""
         return _shard_map(f, self.auto_mesh, self.mesh.axis_names, in_specs, out_specs)
 
-    def per_rows(self, f: Any, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    def per_batch_shard(self, f: Any, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
         """As `per_device`, but XLA still partitions `f` along the user's own axes."""
-        axes = [axis for axis in self.mesh.axis_names if axis not in self.others]
+        axes = [axis for axis in self.mesh.axis_names if axis not in self.user_axes]
         return _shard_map(f, self.auto_mesh, axes, in_specs, out_specs)
 
-    def per_others(self, f: Any, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
-        """Inside `per_rows`: the rest of `per_device`."""
-        return _shard_map(f, None, self.others, in_specs, out_specs) if self.others else f
+    def per_user_shard(self, f: Any, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        """Inside `per_batch_shard`: the rest of `per_device`."""
+        return _shard_map(f, None, self.user_axes, in_specs, out_specs) if self.user_axes else f
 
 
 def check_axes(mesh: Any, node: Any, local: Any, replica: Any) -> None:

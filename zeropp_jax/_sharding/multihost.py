@@ -10,24 +10,24 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from zeropp_jax._pytree.tree import is_key
-from zeropp_jax._sharding.mesh_info import Grid
+from zeropp_jax._sharding.mesh_info import MeshInfo
 
 
-def can_compare(grid: Grid) -> bool:
+def can_compare(mesh_info: MeshInfo) -> bool:
     """Whether there are other processes, and this is not a trace, in which nothing runs."""
-    return grid.mesh.is_multi_process and not isinstance(jax.device_put(0), jax.core.Tracer)
+    return mesh_info.mesh.is_multi_process and not isinstance(jax.device_put(0), jax.core.Tracer)
 
 
-def is_own(grid: Grid, x: Any) -> bool:
+def is_own(mesh_info: MeshInfo, x: Any) -> bool:
     """Whether `x` is in this process alone, while the mesh spans several."""
-    if not grid.mesh.is_multi_process or isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
+    if not mesh_info.mesh.is_multi_process or isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
         return False
     return not isinstance(x, jax.Array) or x.is_fully_addressable
 
 
-def is_seed(grid: Grid, x: Any) -> bool:
+def is_seed(mesh_info: MeshInfo, x: Any) -> bool:
     """Whether `x` is a PRNG key of this process alone, typed or raw."""
-    return is_own(grid, x) and (is_key(x) or (x.dtype, x.shape) == ("uint32", (2,)))
+    return is_own(mesh_info, x) and (is_key(x) or (x.dtype, x.shape) == ("uint32", (2,)))
 
 
 def has_copies(x: Any) -> bool:
@@ -47,32 +47,34 @@ def from_rows(x: Any, sharding: NamedSharding) -> jax.Array:
     return _through_host(x, lambda host: jax.make_array_from_process_local_data(sharding, host))
 
 
-def differing(grid: Grid, arrays: Sequence[tuple[str, Any]]) -> list[str]:
+def differing(mesh_info: MeshInfo, arrays: Sequence[tuple[str, Any]]) -> list[str]:
     """The paths of the arrays that have a part whose copies are not all the same.
 
     An array is either global, or one that each process has all of. Only checksums travel.
     """
     if not arrays:
         return []
-    devices = list(grid.mesh.devices.flat)
-    own = [_checksums(grid, x) for _, x in arrays]
-    table = gathered(grid, lambda device: np.array([sums[device] for sums in own], np.uint32))
+    devices = list(mesh_info.mesh.devices.flat)
+    own = [_checksums(mesh_info, x) for _, x in arrays]
+    table = gathered(mesh_info, lambda device: np.array([sums[device] for sums in own], np.uint32))
 
     def agree(x: Any, checksums: np.ndarray) -> bool:
-        held = {} if is_own(grid, x) else x.sharding.devices_indices_map(x.shape)
+        held = {} if is_own(mesh_info, x) else x.sharding.devices_indices_map(x.shape)
         parts = [str(held.get(device)) for device in devices]
         return len(set(zip(parts, checksums, strict=True))) == len(set(parts))
 
     return [path for (path, x), column in zip(arrays, table.T, strict=True) if not agree(x, column)]
 
 
-def gathered(grid: Grid, row: Callable[[Any], np.ndarray]) -> np.ndarray:
+def gathered(mesh_info: MeshInfo, row: Callable[[Any], np.ndarray]) -> np.ndarray:
     """Each device's row, in the mesh's order. It returns once all processes have called it."""
-    own = [jax.device_put(row(device)[None], device) for device in grid.mesh.local_devices]
+    own = [jax.device_put(row(device)[None], device) for device in mesh_info.mesh.local_devices]
     rows = jax.make_array_from_single_device_arrays(
-        (grid.mesh.size, own[0].size), grid.sharding(jax.P(grid.mesh.axis_names)), own
+        (mesh_info.mesh.size, own[0].size),
+        mesh_info.sharding(jax.P(mesh_info.mesh.axis_names)),
+        own,
     )
-    return np.asarray(jax.device_put(rows, grid.sharding(jax.P())))
+    return np.asarray(jax.device_put(rows, mesh_info.sharding(jax.P())))
 
 
 def checksum(x: Any) -> int:
@@ -80,9 +82,9 @@ def checksum(x: Any) -> int:
     return zlib.crc32(host.ravel().view(np.uint8).data, zlib.crc32(str(host.shape).encode()))
 
 
-def _checksums(grid: Grid, x: Any) -> dict[Any, int]:
-    if is_own(grid, x):
-        return dict.fromkeys(grid.mesh.local_devices, checksum(x))
+def _checksums(mesh_info: MeshInfo, x: Any) -> dict[Any, int]:
+    if is_own(mesh_info, x):
+        return dict.fromkeys(mesh_info.mesh.local_devices, checksum(x))
     return {shard.device: checksum(shard.data) for shard in x.addressable_shards}
 
 

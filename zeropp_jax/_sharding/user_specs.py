@@ -1,71 +1,134 @@
-"""How users split their leaves along axes of their own, such as a tensor-parallel one."""
+"""Finds how users split their leaves along axes of their own, such as a tensor-parallel one.
 
-import collections
-from typing import Any
+A rule can state that. Else it is read from a leaf's metadata or sharding, and has to be remembered,
+since under `jit` an array shows no split along Auto axes.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Self
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from zeropp_jax._pytree.flax_boxes import annotation
 from zeropp_jax._pytree.tree import Entry, PyTree, entries
-from zeropp_jax._sharding.mesh_info import Axes, Grid, axes_of
+from zeropp_jax._sharding.mesh_info import Axes, MeshInfo, axes_of, spec_of
+from zeropp_jax._sharding.rules import Rule, ruled
 
-Kept = tuple[Axes, ...]
+UserSpec = tuple[Axes, ...]  # For each dimension, the user's axes that split it.
+# By mesh and shape, and then by a path's keys, the last one first.
+Table = dict[tuple[MeshInfo, tuple[int, ...]], dict[tuple[str, ...], UserSpec]]
 
 
-class UserSplits:
-    """The splits that a plan has seen. Under `jit`, an array shows none along Auto axes.
+@dataclasses.dataclass(frozen=True)
+class UserSpecs:
+    """The user's splits, as one plan knows them.
 
     A leaf is known again by its shape and the end of its path, so in a part of its tree, and in
     optimizer state too.
+
+    Attributes:
+      mesh_info: The plan's.
+      rules: The plan's. They come before all else.
+      large: The size from which a leaf's split must not be guessed.
+      tables: What has been learned, in order of precedence. `learn` writes to the first.
     """
 
-    def __init__(self, grid: Grid) -> None:
-        self._grid = grid
-        self._seen: dict[Any, dict[tuple[str, ...], Kept]] = collections.defaultdict(dict)
+    mesh_info: MeshInfo
+    rules: Sequence[Rule]
+    large: int
+    tables: tuple[Table, ...]
 
-    def of(self, path: str, shape: tuple[int, ...]) -> Kept:
-        return self._recall(path, shape) or ((),) * len(shape)
-
-    def note(self, tree: PyTree, *, required_size: float = float("inf")) -> None:
-        """Learns a tree's splits. Those of traced leaves from this size on must be known."""
-        if not self._grid.others:
-            return
-        found = [(entry, self._find(entry)) for entry in entries(tree)]
-        for (path, x, *_), kept in found:
-            traced = isinstance(x, jax.core.Tracer)
-            if kept is None and traced and x.size >= required_size and self._hidden:
+    def __post_init__(self) -> None:
+        own = [x for x in self.mesh_info.mesh.axis_names if x not in self.mesh_info.batch_axes]
+        for rule in self.rules:
+            if any(axis not in own for axis in jax.tree.leaves(tuple(rule.spec or ()))):
                 raise ValueError(
-                    f"The plan cannot tell how {path or 'the parameter'} is split along "
-                    f"{self._hidden}: jit hides that for Auto axes. Pass the parameters, as the "
-                    "loss takes them, through this plan's init, shard_params or abstract first."
+                    f"The rule for {rule.pattern!r} has spec={rule.spec}, but your own axes of the "
+                    f"mesh are {own}: name only those. dim= sets where the plan's axes split it."
                 )
-            if kept is not None or not traced:
-                self.remember(path, x.shape, kept or ((),) * x.ndim)
 
-    def remember(self, path: str, shape: tuple[int, ...], kept: Kept) -> None:
-        if any(size % self._grid.count(axes) for size, axes in zip(shape, kept, strict=True)):
-            raise ValueError(
-                f"{path or 'The parameter'} is to be split as {kept}, but those axes of the mesh "
-                f"{dict(self._grid.mesh.shape)} do not divide its shape {shape}: change either."
+    def of(self, path: str, shape: tuple[int, ...]) -> UserSpec:
+        """Returns a leaf's split. One that nothing is known of has none."""
+        return self._stated(path, shape) or self._recall(path, shape) or ((),) * len(shape)
+
+    def learn(self, tree: PyTree, *, new: bool = False, in_use: bool = False) -> None:
+        """Remembers the splits in a tree. That of a large leaf which `jit` hides never changes.
+
+        Args:
+          tree: Parameters or optimizer state.
+          new: Whether masters are being made from it. Another split than before is then an error.
+          in_use: Whether a loss is being called on it. An unknown split is then an error.
+        """
+        if not self.mesh_info.user_axes:
+            return
+        known = dataclasses.replace(self, tables=self.tables[:1]) if new else self
+        unstated = (x for x in entries(tree) if self._stated(x.path, x.array.shape) is None)
+        for (path, x, *_), spec in [(entry, known._find(entry)) for entry in unstated]:
+            hidden, name = (
+                self._hidden_axes if x.size >= self.large else (),
+                path or "the parameter",
             )
-        parts = _parts(path)
-        self._seen[shape].pop(parts, None)  # Among equal matches, the latest wins.
-        self._seen[shape][parts] = kept
+            if spec is None and isinstance(x, jax.core.Tracer):
+                if hidden and in_use:
+                    raise ValueError(
+                        f"The plan cannot tell how {name} is split along {hidden}: jit hides that "
+                        "for Auto axes. State it with Rule(spec=), or first pass the parameters, "
+                        "as the loss takes them, through the plan's init, shard_params or abstract."
+                    )
+                continue
+            spec = spec or ((),) * x.ndim
+            if not self._divides(spec, x.shape):
+                raise ValueError(
+                    f"{name} is to be split as {spec}, but those axes of the mesh "
+                    f"{dict(self.mesh_info.mesh.shape)} do not divide its shape {x.shape}: change "
+                    "either."
+                )
+            seen = self.tables[0].setdefault((self.mesh_info, x.shape), {})
+            if not hidden or seen.get(_keys(path), spec) == spec:
+                seen[_keys(path)] = spec
+            elif new:
+                raise ValueError(
+                    f"{name} is split as {spec_of(spec)}, but this plan has a leaf of the same "
+                    f"path and shape that is split as {spec_of(seen[_keys(path)])}, and under jit "
+                    "it could not tell them apart. Make another Zero for these parameters, or give "
+                    "each model a key of its own in one tree."
+                )
+
+    def overlaid(self) -> Self:
+        """Returns a copy whose new facts win over these, and are forgotten with it."""
+        return dataclasses.replace(self, tables=({}, *self.tables))
+
+    def keep_as_last_resort(self) -> None:
+        """Copies what an overlay has learned to the last table, where it overrides nothing."""
+        for key, specs in self.tables[0].items():
+            self.tables[-1][key] = specs | self.tables[-1].get(key, {})
 
     @property
-    def _hidden(self) -> Axes:
-        return tuple(axis for axis in self._grid.others if axis in self._grid.mesh.auto_axes)
+    def _hidden_axes(self) -> Axes:
+        return tuple(x for x in self.mesh_info.user_axes if x in self.mesh_info.mesh.auto_axes)
 
-    def _find(self, entry: Entry) -> Kept | None:
-        x, others = entry.array, self._grid.others
+    def _divides(self, spec: UserSpec, shape: tuple[int, ...]) -> bool:
+        parts = map(self.mesh_info.count, spec)
+        return len(spec) == len(shape) and not any(n % k for n, k in zip(shape, parts, strict=True))
+
+    def _stated(self, path: str, shape: tuple[int, ...]) -> UserSpec | None:
+        """A rule's spec, if it fits: optimizer state may have another shape than its parameter."""
+        if (given := ruled(self.rules, path, "spec")) is None:
+            return None
+        spec = axes_of(given, len(shape), self.mesh_info.user_axes)
+        return spec if self._divides(spec, shape) else None
+
+    def _find(self, entry: Entry) -> UserSpec | None:
+        x, axes = entry.array, self.mesh_info.user_axes
         spec = None if entry.is_scale else annotation(entry.box)
         # Optimizer state may inherit metadata in another shape, and logical names may lack rules.
-        named = None if spec is None or len(spec) > x.ndim else axes_of(spec, x.ndim, others)
+        named = None if spec is None or len(spec) > x.ndim else axes_of(spec, x.ndim, axes)
         if named and any(named):
             return named
         if (shown := self._shown(x)) is not None:
-            return axes_of(shown, x.ndim, others)
+            return axes_of(shown, x.ndim, axes)
         return self._recall(entry.path, x.shape) or named
 
     def _shown(self, x: Any) -> PartitionSpec | None:
@@ -74,19 +137,19 @@ class UserSplits:
         if not isinstance(sharding, NamedSharding):
             return None
         axes = sharding.mesh.explicit_axes if traced else sharding.mesh.axis_names
-        return sharding.spec if set(self._grid.others) <= set(axes) else None
+        return sharding.spec if set(self.mesh_info.user_axes) <= set(axes) else None
 
-    def _recall(self, path: str, shape: tuple[int, ...]) -> Kept | None:
-        if not self._grid.others:
-            return None
-        parts, seen = _parts(path), self._seen[shape]
-        if parts in seen:
-            return seen[parts]
-        matches = (x for x in reversed(seen) if all(a == b for a, b in zip(x, parts, strict=False)))
-        best = max(matches, key=lambda x: min(len(x), len(parts)), default=None)
-        return None if best is None else seen[best]
+    def _recall(self, path: str, shape: tuple[int, ...]) -> UserSpec | None:
+        """The split of the known leaf of this shape whose path ends most like `path`."""
+        keys = _keys(path)
+        for seen in (table.get((self.mesh_info, shape), {}) for table in self.tables):
+            if keys in seen:
+                return seen[keys]
+            matches = [x for x in seen if x[: len(keys)] == keys[: len(x)]]
+            if matches:
+                return seen[max(reversed(matches), key=lambda x: min(len(x), len(keys)))]
+        return None
 
 
-def _parts(path: str) -> tuple[str, ...]:
-    """A path's keys, the last one first."""
+def _keys(path: str) -> tuple[str, ...]:
     return tuple(reversed(path.split("/"))) if path else ()

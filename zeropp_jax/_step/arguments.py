@@ -15,13 +15,13 @@ from zeropp_jax._pytree.nnx_mutations import Changes
 from zeropp_jax._pytree.trainable import CAST, NamedLeaf, Role, roles
 from zeropp_jax._pytree.tree import (
     PyTree,
+    batch_dim_of,
     entries,
     is_array,
     is_equinox,
     is_inexact,
     leaf_types,
     named_arrays,
-    row_dim,
     split_arrays,
     with_arrays,
     without,
@@ -68,14 +68,14 @@ class Arguments:
         pure, *pure_others = self._graph.pure
         self._boxes = {id(x.box): x.path for x in entries(pure) if x.box is not None}
         pure = with_arrays(pure)
-        plan._accept(pure, in_use=True)
+        plan.accept(pure, in_use=True)
         self._roles = roles(params, pure, trainable, plan.min_shard_size)
         leaves = list(zip(entries(pure), self._roles, strict=True))
         self.weights = [
             NamedLeaf(x.path, x.array, role) for x, role in leaves if role is not Role.STATE
         ]
         state = [
-            x.array if is_variable(x.box, *_HAS_ROWS) else typed(plan._grid, x.array, jax.P())
+            x.array if is_variable(x.box, *_HAS_ROWS) else typed(plan.mesh_info, x.array, jax.P())
             for x, role in leaves
             if role is Role.STATE
         ]
@@ -106,7 +106,7 @@ class Arguments:
 
         def dequantized(x: Any) -> Any:
             if is_int8(x):
-                x = x.dequantize(self._plan._compute_dtype_at(paths[id(x.codes)]))
+                x = x.dequantize(self._plan.compute_dtype_at(paths[id(x.codes)]))
                 uncast[id(x)] = False
             return x
 
@@ -173,7 +173,7 @@ class Arguments:
                 return new
             is_sound = is_finite & all_finite([new] if is_variable(owner, "BatchStat") else [])
             return jnp.where(
-                is_sound, new, typed(self._plan._grid, old, jax.typeof(new).sharding.spec)
+                is_sound, new, typed(self._plan.mesh_info, old, jax.typeof(new).sharding.spec)
             )
 
         return list(map(chosen, state, self.changes.replaced, self.changes.owners))
@@ -212,7 +212,7 @@ class Arguments:
         return split_arrays(tree)[1](self._placed(path, x) for path, x in named_arrays(tree))
 
     def _placed(self, path: str, x: jax.Array) -> jax.Array:
-        return constrained(self._plan._grid, x, self._plan._layout(path, x).spec)
+        return constrained(self._plan.mesh_info, x, self._plan.layout(path, x).spec)
 
 
 def _is_nnx(x: Any) -> bool:
@@ -222,7 +222,7 @@ def _is_nnx(x: Any) -> bool:
 def _find_batch(arguments: list[Any], batch_dim: int) -> int:
     """The position of the first argument with rows."""
     for position, argument in enumerate(arguments):
-        if any(row_dim(x, batch_dim) is not None for _, x in named_arrays(argument)):
+        if any(batch_dim_of(x, batch_dim) is not None for _, x in named_arrays(argument)):
             return position
     return len(arguments)
 

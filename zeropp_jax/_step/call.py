@@ -12,18 +12,13 @@ from zeropp_jax._interpreter import Casts, Program, Trace
 from zeropp_jax._params import weight_copy
 from zeropp_jax._plan import Plan
 from zeropp_jax._pytree.trainable import Role
-from zeropp_jax._pytree.tree import row_dim
+from zeropp_jax._pytree.tree import batch_dim_of
 from zeropp_jax._sharding.explicit_axes import constrained, is_explicit
 from zeropp_jax._step.arguments import Arguments
 from zeropp_jax._step.leaves import Leaf, is_rounded, kept_in_float32, leaves_of, routed, type_of
 from zeropp_jax._step.microbatches import Microbatch, Microbatches
-from zeropp_jax._weights.accumulator import Ledger
+from zeropp_jax._weights.accumulator import GradAccumulator
 from zeropp_jax._weights.weight import Weight
-
-
-def is_idle(plan: Plan) -> bool:
-    """Whether nothing travels and nothing is quantized, so that a function can run as it is."""
-    return plan._grid.size == 1 and not plan.force_codecs
 
 
 class Call:
@@ -59,10 +54,10 @@ class Call:
         if program is None:
             return
         refreshed = copy is not None and copy._refreshed
-        lossless = is_idle(plan) or not (plan._weight_codec or refreshed)
+        lossless = plan.is_noop or not (plan.weight_codec or refreshed)
         _, exact = given.separate([lossless or x for x in program.from_masters])
         given.changes.refuse_rounded(given.separate(program.is_new)[1], exact)
-        if is_idle(plan):
+        if plan.is_noop:
             pairs = zip(self.leaves, program.usages, strict=True)
             self.leaves = [dataclasses.replace(x, usage=usage) for x, usage in pairs]
         else:
@@ -72,9 +67,11 @@ class Call:
     @property
     def uneven_rows(self) -> int | None:
         """The number of the batch's rows, if the devices cannot share them equally."""
-        dims = ((x, row_dim(x, self.plan.batch_dim)) for x in self.arguments.batch)
+        dims = ((x, batch_dim_of(x, self.plan.batch_dim)) for x in self.arguments.batch)
         sizes = [(x.size, x.shape[dim]) for x, dim in dims if dim is not None]
-        return max(sizes)[1] if sizes and all(n % self.plan._grid.size for _, n in sizes) else None
+        return (
+            max(sizes)[1] if sizes and all(n % self.plan.mesh_info.size for _, n in sizes) else None
+        )
 
     @property
     def trained(self) -> list[Any]:
@@ -87,7 +84,7 @@ class Call:
         given, masters = self.arguments, self.masters(trained)
         if self.program:
             weights = self.weights(enumerate(masters))
-            results = self.program.evaluate(weights, given.batch, given.rest, Ledger())
+            results = self.program.evaluate(weights, given.batch, given.rest, GradAccumulator())
             results = self.program.typed(results, masters)
         else:
             dtypes = (x.dtype for x in self._types())
@@ -109,9 +106,9 @@ class Call:
                 x = lax.stop_gradient(leaf.copy if leaf.is_replaced else leaf.array)
             if leaf.twin and leaf.copy is None:
                 x = weight_copy.as_if_copied(self.plan, leaf.path, x)
-            if is_idle(self.plan):
+            if self.plan.is_noop:
                 return x if isinstance(x, jax.Array) else jnp.asarray(x)
-            return constrained(self.plan._grid, x, leaf.layout.spec)
+            return constrained(self.plan.mesh_info, x, leaf.layout.spec)
 
         return list(map(master, self.leaves))
 
@@ -123,7 +120,7 @@ class Call:
 
     def program_of(self, trace: Trace) -> Program:
         plan = self.plan
-        return Program(plan._grid, trace, *self._arguments(), plan.batch_dim, is_idle(plan))
+        return Program(plan.mesh_info, trace, *self._arguments(), plan.batch_dim, plan.is_noop)
 
     def _arguments(self) -> tuple[list[Any], list[Any], list[Any]]:
         """Those of the traced function, or their types."""
@@ -138,11 +135,11 @@ class Call:
     def _trace(self) -> Program | None:
         plan, given, part = self.plan, self.arguments, self.microbatch
         rounds_frozen = any(x.role is Role.FROZEN and is_rounded(plan, x) for x in self.leaves)
-        is_plain = not (part or rounds_frozen or given.has_objects or is_explicit(plan._grid))
-        if is_idle(plan) and is_plain:
+        is_plain = not (part or rounds_frozen or given.has_objects or is_explicit(plan.mesh_info))
+        if plan.is_noop and is_plain:
             return None
-        trace = part.trace if part else Trace.of(plan._grid, given, *self._arguments())
+        trace = part.trace if part else Trace.of(plan.mesh_info, given, *self._arguments())
         if rounds_frozen and (kept := kept_in_float32(plan, self.leaves, trace)):
             self.leaves = [kept.get(i, leaf) for i, leaf in enumerate(self.leaves)]
-            trace = Casts(trace, kept).retraced(plan._grid, *self._arguments())
+            trace = Casts(trace, kept).retraced(plan.mesh_info, *self._arguments())
         return self.program_of(trace)

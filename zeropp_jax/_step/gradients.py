@@ -16,7 +16,7 @@ from zeropp_jax._pytree.trainable import Role
 from zeropp_jax._sharding.explicit_axes import automatic, typed, untyped
 from zeropp_jax._step.call import Call
 from zeropp_jax._step.microbatches import Count, Microbatches, fold
-from zeropp_jax._weights.accumulator import Ledger, weighted
+from zeropp_jax._weights.accumulator import GradAccumulator, weighted
 from zeropp_jax._weights.weight import Weight
 
 Differentiated = tuple[jax.Array, Any, list[Any], list[jax.Array]]
@@ -59,24 +59,24 @@ class _Loop:
     def __init__(self, call: Call, loss_of: Callable[[Any], Any], scale: jax.Array | None) -> None:
         assert call.program is not None
         assert call.microbatch is not None
-        self._call, self._loss_of, self._grid = call, loss_of, call.plan._grid
+        self._call, self._loss_of, self._mesh_info = call, loss_of, call.plan.mesh_info
         self._program, self._part, self._arguments = call.program, call.microbatch, call.arguments
         self._options: Microbatches = call.microbatches
-        self._scale = 1 if scale is None else untyped(self._grid, scale)
+        self._scale = 1 if scale is None else untyped(self._mesh_info, scale)
         self._trained = [i for i, x in enumerate(call.leaves) if x.role is Role.TRAINED]
         arrays = [*call.arguments.batch, *call.arguments.rest]
         stacks = list(map(self._part.split.cut, arrays, self._part.dims))
         self._turns = jnp.arange(self._options.count, dtype=jnp.int32), stacks
 
     def run(self) -> Differentiated:
-        call, grid, arguments = self._call, self._grid, self._arguments
+        call, mesh_info, arguments = self._call, self._mesh_info, self._arguments
         sinks, empty, weights = jax.vjp(self._prepare, call.trained, has_aux=True)
-        with automatic(grid):
+        with automatic(mesh_info):
             targets = filter(None, self._part.targets)
             start = {
                 (kind, i): weights[i].master
                 if kind == "weights"
-                else untyped(grid, arguments.rest[i])
+                else untyped(mesh_info, arguments.rest[i])
                 for kind, i in targets
             }
             counts = [jnp.zeros(x.shape.shape, x.shape.dtype) for x in self._part.totals]
@@ -100,7 +100,7 @@ class _Loop:
         results, state = arguments.separate(
             self._program.typed(outputs, call.masters(call.trained), stacked)
         )
-        loss = typed(grid, loss, jax.P())
+        loss = typed(mesh_info, loss, jax.P())
         return loss, arguments.result(results), arguments.unless_failed([loss], state), gradients
 
     def _shares(self) -> jax.Array:
@@ -126,7 +126,7 @@ class _Loop:
         (index, parts), given, arrays = turn, self._arguments, []
         originals = enumerate([*given.batch, *given.rest], -len(given.batch))
         for (i, x), part, is_key in zip(originals, parts, self._part.is_key, strict=True):
-            x = changed.get(("rest", i), untyped(self._grid, x)) if part is None else part
+            x = changed.get(("rest", i), untyped(self._mesh_info, x)) if part is None else part
             arrays.append(fold(x, index) if is_key else x)
         return arrays[: len(given.batch)], [*arrays[len(given.batch) :], index, *counts]
 
@@ -141,7 +141,9 @@ class _Loop:
         program = self._call.program_of(count.trace)
 
         def turn(changed: Any, turn: Any) -> tuple[Any, dict[int, jax.Array]]:
-            outputs = program.evaluate(weights, *self._inputs(changed, turn, counts), Ledger())
+            outputs = program.evaluate(
+                weights, *self._inputs(changed, turn, counts), GradAccumulator()
+            )
             return self._handed_on(changed, outputs), {
                 i: outputs[x] for i, x in count.totals.items()
             }
@@ -164,7 +166,7 @@ class _Loop:
         for i in self._trained:
             master, sink = weights[i].master, weights[i].sink
             zeros = jnp.zeros(master.shape, jnp.promote_types(master.dtype, jnp.float32))
-            masters[i] = self._grid.pin(zeros, self._call.leaves[i].layout.spec)
+            masters[i] = self._mesh_info.constrain(zeros, self._call.leaves[i].layout.spec)
             if sink is not None:
                 sinks[i] = sink
         return masters, sinks
@@ -179,10 +181,10 @@ class _Loop:
         weights = [remade.get(i, weight) for i, weight in enumerate(weights)]
 
         def forward(totals: Any) -> tuple[Any, list[Any]]:
-            ledger = Ledger(dict(totals[0]), dict(totals[1]), share)
-            outputs = self._program.evaluate(ledger.watch(weights), batch, rest, ledger)
+            accumulator = GradAccumulator(dict(totals[0]), dict(totals[1]), share)
+            outputs = self._program.evaluate(accumulator.watch(weights), batch, rest, accumulator)
             _scalar(self._loss_of(arguments.result(arguments.separate(outputs)[0])))
-            return (outputs[self._part.loss], (ledger.masters, ledger.sinks)), outputs
+            return (outputs[self._part.loss], (accumulator.masters, accumulator.sinks)), outputs
 
         (loss, _), backward, outputs = jax.vjp(forward, totals, has_aux=True)
         (totals,) = backward((jnp.full_like(loss, self._scale), totals))

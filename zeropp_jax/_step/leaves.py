@@ -17,7 +17,7 @@ from zeropp_jax._plan import Plan
 from zeropp_jax._pytree.trainable import NamedLeaf, Role
 from zeropp_jax._sharding.explicit_axes import is_explicit
 from zeropp_jax._sharding.layout import Layout
-from zeropp_jax._sharding.placement import ruled
+from zeropp_jax._sharding.rules import ruled
 from zeropp_jax._step.routing import choose_route, choose_timing
 from zeropp_jax._weights.weight import Timing
 
@@ -66,18 +66,18 @@ def leaves_of(plan: Plan, weights: Sequence[NamedLeaf], copy: Any) -> list[Leaf]
 
 def _leaf(plan: Plan, weight: NamedLeaf | Leaf, copy: Any, **flags: Any) -> Leaf:
     path, x = weight.path, weight.array
-    leaf = Leaf(path, x, weight.role, copy, plan._layout(path, x), **flags)
+    leaf = Leaf(path, x, weight.role, copy, plan.layout(path, x), **flags)
     layout = weight_copy.copy_layout(plan, leaf.layout) if leaf.is_replaced else leaf.layout
     return dataclasses.replace(leaf, layout=layout)
 
 
 def type_of(plan: Plan, leaf: Leaf) -> jax.ShapeDtypeStruct:
     """A weight as the function sees it: whole, but for the user's own splits."""
-    grid, dtype = plan._grid, plan._compute_dtype_of(leaf.array, leaf.role, leaf.path)
+    mesh_info, dtype = plan.mesh_info, plan.compute_dtype_of(leaf.array, leaf.role, leaf.path)
     return jax.ShapeDtypeStruct(
         leaf.array.shape,
         jnp.float32 if leaf.keeps_float32 else dtype,
-        sharding=grid.sharding(leaf.layout.whole_spec) if is_explicit(grid) else None,
+        sharding=mesh_info.sharding(leaf.layout.whole_spec) if is_explicit(mesh_info) else None,
     )
 
 

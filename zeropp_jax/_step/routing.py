@@ -38,7 +38,9 @@ def choose_route(
     sink = Level.DEVICE if plan.stage < 2 else Level.SHARD
     pipelined = _can_go_ahead(plan, usage)
     floor, early = Level.SHARD, usage.early or (plan.stage < 3 and not pipelined)
-    across_layers = layout.local_dim in layout.stack or any(layout.kept[d] for d in layout.stack)
+    across_layers = layout.local_dim in layout.stack or any(
+        layout.user_spec[d] for d in layout.stack
+    )
     if small or usage.irregular or across_layers:
         floor, early, layout = Level.DEVICE, True, dataclasses.replace(layout, stack=())
     elif usage.recurrent:
@@ -56,19 +58,19 @@ def choose_route(
         if plan.secondary_partition and plan.accumulate_in_node:
             sink = Level.NODE
 
-    quantize = role in CAST and plan._quantizes(path, small=small)
+    quantize = role in CAST and plan.quantizes(path, small=small)
     trained = role is Role.TRAINED
     at_hand = copied and (copy == Level.DEVICE or layout.local_dim is None)
-    codecs = plan._gradient_codecs if quantize and trained else (None, None)
+    codecs = plan.gradient_codecs if quantize and trained else (None, None)
     layer = [n for dim, n in enumerate(layout.shape) if dim not in layout.stack]
     spans = zero_flags.ELEMENTS if usage.elementwise else zero_flags.rows_and_columns(layer)
     route = make_route(
         layout,
         leaf.dtype,
-        plan._compute_dtype_of(leaf, role, path),
-        plan._weight_codec if quantize and not at_hand else None,
+        plan.compute_dtype_of(leaf, role, path),
+        plan.weight_codec if quantize and not at_hand else None,
         codecs,
-        reduce_dtype=plan._reduce_dtype_at(path),
+        reduce_dtype=plan.reduce_dtype_at(path),
         force_codecs=plan.force_codecs,
     ).with_flags(spans, masked=usage.masked)
     return dataclasses.replace(
@@ -81,7 +83,7 @@ def choose_timing(plan: Plan, leaf: Any, usage: Usage, route: Route) -> Timing:
         return Timing.TOGETHER
     if not _can_go_ahead(plan, usage) or route.layout.stack != usage.stack or usage.irregular:
         return Timing.ALONE
-    crosses = route.grid.nodes > 1
+    crosses = route.mesh_info.nodes > 1
     if not usage.stack and route.value < Level.DEVICE:
         return Timing.AHEAD  # Left to itself, XLA would start many layers' gathers at once.
     if route.early:
@@ -94,4 +96,4 @@ def choose_timing(plan: Plan, leaf: Any, usage: Usage, route: Route) -> Timing:
 
 def _can_go_ahead(plan: Plan, usage: Usage) -> bool:
     """Whether the order of a leaf's layers is known: a scan takes them, or there is only one."""
-    return plan._overlaps and plan._grid.size > 1 and (usage.scanned or not usage.stack)
+    return plan.overlap and plan.mesh_info.size > 1 and (usage.scanned or not usage.stack)

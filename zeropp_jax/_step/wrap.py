@@ -11,10 +11,10 @@ from zeropp_jax._interpreter import Fallback
 from zeropp_jax._jaxpr import checkify
 from zeropp_jax._optim import gradient_notes
 from zeropp_jax._optim.loss_scale import check_scale
-from zeropp_jax._plan import Plan
+from zeropp_jax._plan import Name, Plan
 from zeropp_jax._pytree.trainable import Role
 from zeropp_jax._pytree.tree import PyTree
-from zeropp_jax._step.call import Call, Leaf, is_idle
+from zeropp_jax._step.call import Call, Leaf
 from zeropp_jax._step.gradients import differentiate
 from zeropp_jax._step.microbatches import Microbatches
 from zeropp_jax._step.routing import is_small
@@ -31,7 +31,7 @@ def wrap(plan: Plan, f: Callable[..., Any], trainable: Any) -> Callable[..., Any
             tell()
         out, state = checkify.run(lambda: call.run(trained), differentiable=True)
         call.arguments.update(state)
-        plan._frozen.add(_names(call, Role.FROZEN))
+        gradient_notes.note_frozen(plan.memory, _names(call, Role.FROZEN))
         gradient_notes.forget_scaling()  # The next gradients may be the user's own, scaled or not.
         return out
 
@@ -41,9 +41,6 @@ def wrap(plan: Plan, f: Callable[..., Any], trainable: Any) -> Callable[..., Any
 def value_and_grad(
     plan: Plan, f: Callable[..., Any], has_aux: bool, trainable: Any, microbatches: Microbatches
 ) -> Callable[..., Any]:
-    if microbatches.carry and not has_aux:
-        raise ValueError("microbatch_carry hands on auxiliary outputs, so it needs has_aux=True.")
-
     def loss_of(out: Any) -> Any:
         if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
             raise ValueError("has_aux=True needs a function that returns (loss, aux).")
@@ -63,21 +60,21 @@ def value_and_grad(
         gradients = call.arguments.gradients(gradients)
         call.arguments.update(state)
         trained, frozen = _names(call, Role.TRAINED), _names(call, Role.FROZEN)
-        plan._frozen.add(frozen)
+        gradient_notes.note_frozen(plan.memory, frozen)
         gradient_notes.note(trained, frozen, gradients, scaled=scale is not None)
         return (value, out[1]) if has_aux else value, gradients
 
     return sharded
 
 
-def _names(call: Call, role: Role) -> set[gradient_notes.Name]:
+def _names(call: Call, role: Role) -> set[Name]:
     return {(leaf.path, leaf.array.shape) for leaf in call.leaves if leaf.role is role}
 
 
 def _costly_fallbacks(plan: Plan, leaf: Leaf) -> tuple[Fallback, ...]:
     """The fallbacks that make a step send much more than the plan promises."""
     usage = leaf.usage
-    if usage is None or is_idle(plan) or plan.stage == 0 or is_small(plan, leaf.array, usage):
+    if usage is None or plan.is_noop or plan.stage == 0 or is_small(plan, leaf.array, usage):
         return ()
     # A frozen weight has no gradient to send, so its gather is all that counts.
     frozen = leaf.route is not None and leaf.route.sink is None
@@ -95,14 +92,14 @@ def _announce_fallbacks(call: Call) -> None:
 
 
 def _announce_uses(plan: Plan, uses: Iterable[str], uneven_rows: int | None) -> None:
-    new = [line for line in dict.fromkeys(uses) if plan.strict or line not in plan._warned]
+    new = [line for line in dict.fromkeys(uses) if plan.strict or line not in plan.warned]
     if not new:
         return
-    plan._warned.update(new)
+    plan.warned.update(new)
     remedy = "Use them in a matmul, an embedding look-up, a convolution or elementwise arithmetic"
     if uneven_rows:
         remedy = (
-            f"The batch has {uneven_rows} rows, which {plan._grid.size} devices cannot share "
+            f"The batch has {uneven_rows} rows, which {plan.mesh_info.size} devices cannot share "
             "equally. Pad and mask it"
         )
     announce(

@@ -20,7 +20,7 @@ Totals = dict[int, Any]  # By the position of a leaf.
 
 
 @dataclasses.dataclass
-class Ledger:
+class GradAccumulator:
     """The totals of one call. Without any, it changes nothing.
 
     Attributes:

@@ -180,7 +180,7 @@ register_dce(_hold_p, _hold_dce)
 
 @functools.partial(jax.jit, static_argnums=0)
 def _cross(routes: ops.Routes, inputs: Any, partials: Arrays) -> tuple[Any, Arrays]:
-    grid = routes[0].grid
+    mesh_info = routes[0].mesh_info
     levels = [route.sink or Level.NODE for route in routes]
 
     def encode(partials: Arrays) -> tuple[Arrays, list[Any]]:
@@ -191,11 +191,13 @@ def _cross(routes: ops.Routes, inputs: Any, partials: Arrays) -> tuple[Any, Arra
         arrived = coalescing.unpack(parcels, wires)
         return [x[None] for x in map(sum_arrivals, arrived, routes, reaches)]
 
-    own, specs = grid.own_spec, [route.sink_spec for route in routes]
+    own, specs = mesh_info.own_spec, [route.sink_spec for route in routes]
     send = functools.partial(
-        coalescing.send, collective=functools.partial(exchange_across, grid=grid)
+        coalescing.send, collective=functools.partial(exchange_across, mesh_info=mesh_info)
     )
-    wires, reaches = grid.per_device(encode, (specs,), own)(partials)
-    inputs, parcels = lax.optimization_barrier((inputs, grid.per_device(send, own, own)(wires)))
+    wires, reaches = mesh_info.per_device(encode, (specs,), own)(partials)
+    inputs, parcels = lax.optimization_barrier(
+        (inputs, mesh_info.per_device(send, own, own)(wires))
+    )
     specs = [dataclasses.replace(route, sink=Level.SHARD).sink_spec for route in routes]
-    return inputs, grid.per_device(receive, own, specs)(parcels, wires, reaches)
+    return inputs, mesh_info.per_device(receive, own, specs)(parcels, wires, reaches)

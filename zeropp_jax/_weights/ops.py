@@ -20,7 +20,7 @@ Routes = tuple[Route, ...]
 def make_value(route: Route, source: jax.Array) -> jax.Array:
     """`source` is the master, or the lasting copy if the route has one."""
     if route.copy == Level.DEVICE:
-        return route.grid.pin(source, route.value_spec)
+        return route.mesh_info.constrain(source, route.value_spec)
     layout, start = route.layout, route.copy or Level.SHARD
     encode = encode_copy if route.copy else encode_shard
 
@@ -30,7 +30,7 @@ def make_value(route: Route, source: jax.Array) -> jax.Array:
             return gather(value, route, start, route.value)
         return _layer_by_layer(gather(value, route, start, Level.NODE), route)
 
-    return route.grid.per_device(up, _source_spec(route), route.value_spec)(source)
+    return route.mesh_info.per_device(up, _source_spec(route), route.value_spec)(source)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -40,24 +40,26 @@ def make_values(routes: Routes, sources: list[jax.Array]) -> list[jax.Array]:
         return list(map(make_value, routes, sources))
     up = functools.partial(buckets.gather_all, routes=routes)
     specs = list(map(_source_spec, routes))
-    return routes[0].grid.per_device(up, (specs,), [x.value_spec for x in routes])(sources)
+    return routes[0].mesh_info.per_device(up, (specs,), [x.value_spec for x in routes])(sources)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def send_convoy(routes: Routes, values: list[jax.Array]) -> coalescing.Parcels:
     """Values of single layers at the shard level, gathered across nodes in one collective."""
-    grid = routes[0].grid
+    mesh_info = routes[0].mesh_info
     up = functools.partial(gather_encoded, route=routes[0], start=Level.SHARD, stop=Level.NODE)
     send = functools.partial(coalescing.send, collective=up)
-    return grid.per_device(send, ([x.value_spec for x in routes],), grid.own_spec)(values)
+    return mesh_info.per_device(send, ([x.value_spec for x in routes],), mesh_info.own_spec)(values)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def unpack_convoy(routes: Routes, parcels: coalescing.Parcels, sent: list[Any]) -> list[jax.Array]:
     """The values that were `sent`, at the node level."""
-    grid, specs = routes[0].grid, [x.value_spec for x in routes]
+    mesh_info, specs = routes[0].mesh_info, [x.value_spec for x in routes]
     arrived = [dataclasses.replace(x, value=Level.NODE).value_spec for x in routes]
-    return grid.per_device(coalescing.unpack, (grid.own_spec, specs), arrived)(parcels, sent)
+    return mesh_info.per_device(coalescing.unpack, (mesh_info.own_spec, specs), arrived)(
+        parcels, sent
+    )
 
 
 def _source_spec(route: Route) -> jax.sharding.PartitionSpec:
@@ -78,7 +80,7 @@ def _layer_by_layer(value: jax.Array, route: Route) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=0)
 def gather_whole(route: Route, value: jax.Array) -> jax.Array:
     up = functools.partial(gather, route=route, start=route.value, stop=Level.DEVICE)
-    return route.grid.per_device(up, route.value_spec, route.layout.whole_spec)(value)
+    return route.mesh_info.per_device(up, route.value_spec, route.layout.whole_spec)(value)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -104,7 +106,7 @@ def zeros(routes: Routes) -> list[jax.Array]:
     def own() -> list[jax.Array]:
         return [jnp.zeros(route.sink_shape, route.sum_dtype) for route in routes]
 
-    return routes[0].grid.per_device(own, (), [route.sink_spec for route in routes])()
+    return routes[0].mesh_info.per_device(own, (), [route.sink_spec for route in routes])()
 
 
 def _sinks(routes: Routes, down: Callable[..., Any], masters: list[jax.Array]) -> list[jax.Array]:
@@ -123,7 +125,7 @@ def _sinks(routes: Routes, down: Callable[..., Any], masters: list[jax.Array]) -
     sinks = jax.custom_vjp(forward)
     sinks.defvjp(
         lambda masters: (forward(masters), None),
-        lambda _, partials: (routes[0].grid.per_device(send, specs[:1], specs[1])(partials),),
+        lambda _, partials: (routes[0].mesh_info.per_device(send, specs[:1], specs[1])(partials),),
     )
     return sinks(masters)
 
@@ -132,7 +134,7 @@ def fetch(route: Route, value: jax.Array) -> jax.Array:
     """In an island: the whole weight."""
     up = functools.partial(gather, route=route, start=route.value, stop=Level.DEVICE)
     # Unless the hops are per device along the user's axes too, each device there sends it all.
-    return route.grid.per_others(up, route.value_spec, route.layout.whole_spec)(value)
+    return route.mesh_info.per_user_shard(up, route.value_spec, route.layout.whole_spec)(value)
 
 
 def with_sink(route: Route, whole: jax.Array, sink: Any, reach: jax.Array | None) -> jax.Array:
@@ -145,7 +147,7 @@ def with_sink(route: Route, whole: jax.Array, sink: Any, reach: jax.Array | None
         return reduce(_final(jnp.stack(terms)), route, Level.DEVICE, level)
 
     def backward(reach: jax.Array | None, gradient: jax.Array) -> Any:
-        send = route.grid.per_others(down, route.layout.whole_spec, route.sink_spec)
+        send = route.mesh_info.per_user_shard(down, route.layout.whole_spec, route.sink_spec)
         terms = [gradient] if reach is None else [gradient, reach.astype(gradient.dtype)]
         return None, send(terms), None
 

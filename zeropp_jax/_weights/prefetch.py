@@ -19,7 +19,7 @@ from zeropp_jax._weights.weight import Weight, own_value
 
 
 @dataclasses.dataclass(frozen=True)
-class Transit:
+class PrefetchHandle:
     """Weights that are on their way.
 
     Attributes:
@@ -33,7 +33,7 @@ class Transit:
     parcels: coalescing.Parcels
 
     def wait(self, inputs: Any) -> tuple[Any, list[Weight]]:
-        """`inputs`, and the weights for `arrive`. Their collectives end when those are there."""
+        """Returns `inputs`, and the weights for `finish_gather`, whose collectives end first."""
         values = {
             i: x.value
             for i, x in enumerate(self.weights)
@@ -51,7 +51,7 @@ class Transit:
         ]
 
 
-def send_ahead(inputs: Any, weights: Sequence[Weight]) -> tuple[Any, Transit]:
+def start_prefetch(inputs: Any, weights: Sequence[Weight]) -> tuple[Any, PrefetchHandle]:
     """Starts whole leaves or single layers on their way to the node, once `inputs` are there."""
     weights, crossing, parcels = list(weights), {}, {}
     routes = {i: x.route for i, x in enumerate(weights) if x.route}
@@ -79,10 +79,10 @@ def send_ahead(inputs: Any, weights: Sequence[Weight]) -> tuple[Any, Transit]:
         inputs, holders = hold(held, inputs, list(sinks.values()))
         for i, route, holder in zip(sinks, held, holders, strict=True):
             weights[i] = dataclasses.replace(weights[i], sink=holder, route=route)
-    return inputs, Transit(weights, crossing, parcels)
+    return inputs, PrefetchHandle(weights, crossing, parcels)
 
 
-def arrive(weight: Weight) -> Weight:
+def finish_gather(weight: Weight) -> Weight:
     """A weight that was sent ahead, brought the rest of the way to its value's level."""
     route = weight.route
     if route is None or route.early or _in_transit(route) == route:
@@ -126,7 +126,7 @@ def _with_parts(weight: Weight, value: jax.Array) -> Weight:
     """Across nodes the new sink is the shard's, since `hold` makes those above it."""
     route, sink = weight.route, None
     if route is not None and route.sink is not None:
-        if route.grid.nodes > 1:
+        if route.mesh_info.nodes > 1:
             route = dataclasses.replace(route, sink=Level.SHARD)
         sink = ops.make_sink(route, weight.master)
     return dataclasses.replace(weight, value=value, sink=sink, route=route, copy=None)
@@ -138,4 +138,4 @@ def _in_transit(route: Route) -> Route:
 
 
 def _crosses(route: Route | None) -> bool:
-    return route is not None and route.sink == Level.SHARD and route.grid.nodes > 1
+    return route is not None and route.sink == Level.SHARD and route.mesh_info.nodes > 1

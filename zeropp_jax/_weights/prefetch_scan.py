@@ -16,8 +16,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from zeropp_jax._weights.accumulator import Ledger
-from zeropp_jax._weights.prefetch import Transit, arrive, send_ahead
+from zeropp_jax._weights.accumulator import GradAccumulator
+from zeropp_jax._weights.prefetch import PrefetchHandle, finish_gather, start_prefetch
 from zeropp_jax._weights.weight import Timing, Weight, is_weight
 
 # From the carry, a layer of each stack and whether a loop encloses it, to the carry and outputs.
@@ -25,10 +25,17 @@ Turn = Callable[[Any, Any, bool], tuple[Any, Any]]
 
 
 def scan(
-    turn: Turn, start: Any, stacks: Any, ledger: Ledger, *, length: int, reverse: bool, unroll: int
+    turn: Turn,
+    start: Any,
+    stacks: Any,
+    accumulator: GradAccumulator,
+    *,
+    length: int,
+    reverse: bool,
+    unroll: int,
 ) -> tuple[Any, Any]:
     """As `lax.scan`, over a tree of arrays and weights whose gradients the ledger may follow."""
-    totals, stacks = ledger.divert(stacks)
+    totals, stacks = accumulator.divert(stacks)
     leaves, tree = jax.tree.flatten(stacks, is_leaf=is_weight)
     if length == 0 or any(isinstance(x, jax.Ref) for x in leaves):  # No turn can be taken out.
         leaves = unscheduled(leaves)
@@ -42,18 +49,20 @@ def scan(
         not_first, not_last = not_last, not_first
 
     def send(carry: Any, totals: Any, layers: dict[int, Weight], index: Any) -> Any:
-        totals, layers = ledger.watch_layers(totals, layers)
-        return totals, *send_ahead(carry, [_with_source(layers[i], ahead[i], index) for i in ahead])
+        totals, layers = accumulator.watch_layers(totals, layers)
+        return totals, *start_prefetch(
+            carry, [_with_source(layers[i], ahead[i], index) for i in ahead]
+        )
 
-    def receive(carry: Any, transit: Transit) -> Any:
+    def receive(carry: Any, transit: PrefetchHandle) -> Any:
         carry, made = transit.wait(carry)
         return carry, {i: _light(x, ahead[i]) for i, x in zip(ahead, made, strict=True)}
 
     def compute(carry: Any, totals: Any, layers: Any, made: Any, index: Any, looped: bool) -> Any:
-        totals, layers = ledger.watch_layers(totals, layers)
+        totals, layers = accumulator.watch_layers(totals, layers)
         if ahead:
             layers = {i: _with_source(x, others[i], index) for i, x in layers.items()}
-            layers |= {i: arrive(_with_value(x, ahead[i], index)) for i, x in made.items()}
+            layers |= {i: finish_gather(_with_value(x, ahead[i], index)) for i, x in made.items()}
         layers = jax.tree.unflatten(tree, [layers[i] for i in sorted(layers)])
         return totals, *turn(carry, layers, looped)
 
@@ -76,7 +85,7 @@ def scan(
         (carry, totals, made), outputs = loop((start, totals, made), entries)
         totals, carry, final = compute(carry, totals, _take(others, last), made, last, False)
         outputs = jax.tree.map(lambda xs, x: _appended(xs, x, reverse), outputs, final)
-    ledger.sinks.update(totals)
+    accumulator.sinks.update(totals)
     return carry, outputs
 
 

@@ -18,7 +18,7 @@ from jax import lax
 from zeropp_jax._comm import buckets
 from zeropp_jax._comm.route import Level, Route
 from zeropp_jax._sharding.layout import merge_dim
-from zeropp_jax._sharding.mesh_info import Grid
+from zeropp_jax._sharding.mesh_info import MeshInfo
 from zeropp_jax._weights import ops
 
 
@@ -99,18 +99,18 @@ class Weight:
             route = route.with_layout(dataclasses.replace(layout, node_dim=None, lined_up=True))
         return dataclasses.replace(self, value=value, sink=sink, route=route, copy=None)
 
-    def as_array(self, grid: Grid, gather: bool) -> jax.Array:
+    def as_array(self, mesh_info: MeshInfo, gather: bool) -> jax.Array:
         """The weight for XLA, which is left to sum its gradient: whole, or else as it is split."""
         x = self.master if self.master.dtype == self.dtype else self.master.astype(self.dtype)
         if not gather:
             return x
         # Left to itself, XLA may split the activations like the weight instead.
         if self.route is None:
-            return grid.pin(x, jax.P())
+            return mesh_info.constrain(x, jax.P())
         whole = ops.gather_whole(self.route, own_value(self.value, self.entry))
         if self.route.sink is None:
             return whole
-        return _standing_in(whole, grid.pin(x, self.route.layout.whole_spec))
+        return _standing_in(whole, mesh_info.constrain(x, self.route.layout.whole_spec))
 
     def layers(self, dim: int) -> Self:
         """The slices along `dim`, stacked on each array's first axis, for a scan or an index."""

@@ -72,14 +72,14 @@ def _hear(hosts: dict[int, Any], labels: dict[int, str], message: bytes) -> None
 def _recipes(result: dict[str, Any], parameters: int) -> list[dict[str, Any]]:
     """What `zeropp estimate` gives for stage 3 on this mesh and this link."""
     os.environ["JAX_PLATFORMS"] = "cpu"
-    from zeropp_jax._report.estimate import Job, Sketch, candidates, estimate, usual_width
+    from zeropp_jax._report.estimate import Job, abstract_plan, candidates, estimate, usual_width
 
     nodes, local_size = result["nodes"], result["devices_per_node"]
     width, rate = usual_width(parameters), result["cross_node_bytes_per_second"]
     model, rows = Job(parameters, width + -width % (nodes * local_size)), []
     for recipe, options, bits in candidates(1):
         if options == dict(stage=3) or options.get("secondary_partition"):
-            plan = Sketch.of(1, nodes, local_size, compute_dtype="bfloat16", **options)
+            plan = abstract_plan(1, nodes, local_size, compute_dtype="bfloat16", **options)
             sent = estimate(plan, model, bits).cross_node_bytes
             rows.append(
                 dict(

@@ -57,11 +57,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _estimate(args: argparse.Namespace) -> dict[str, Any]:
-    from zeropp_jax._deepspeed.estimate import read_sketch
+    from zeropp_jax._deepspeed.estimate import read_plan
     from zeropp_jax._errors import warn
+    from zeropp_jax._plan import Plan
     from zeropp_jax._report.estimate import (
         Job,
-        Sketch,
+        abstract_plan,
         candidates,
         estimate,
         undivided,
@@ -71,13 +72,13 @@ def _estimate(args: argparse.Namespace) -> dict[str, Any]:
     nodes, local_size = args.nodes, args.devices_per_node
     width = args.width or usual_width(args.params)
     job = Job(args.params, width, args.tied_params, args.microbatches or 1, offload=args.offload)
-    plans: list[tuple[str, Sketch, int | None]] = []
+    plans: list[tuple[str, Plan, int | None]] = []
     dtype: Any = "bfloat16"
     if args.config is not None:
-        plan, job = read_sketch(args.config, args.ignore, nodes, local_size, job, args.microbatches)
-        plans, dtype = [("config", plan, None)], plan.compute_dtype
+        plan, job = read_plan(args.config, args.ignore, nodes, local_size, job, args.microbatches)
+        plans, dtype = [("config", plan, None)], plan.compute_dtype and plan.compute_dtype.name
     for recipe, options, bits in candidates(job.microbatches):
-        plan = Sketch.of(1, nodes, local_size, compute_dtype=dtype, **options)
+        plan = abstract_plan(1, nodes, local_size, compute_dtype=dtype, **options)
         plans.append((recipe, plan, bits))
     if any(undivided(plan, job) for _, plan, _ in plans):
         warn(
@@ -86,13 +87,13 @@ def _estimate(args: argparse.Namespace) -> dict[str, Any]:
             + ("Zero.report has its own." if args.width else "Name its --width.")
         )
 
-    def row(recipe: str, plan: Sketch, bits: int | None) -> dict[str, Any]:
+    def row(recipe: str, plan: Plan, bits: int | None) -> dict[str, Any]:
         found, room = estimate(plan, job, bits), args.device_memory
         return dict(
             stage=plan.stage,
             secondary_partition=plan.secondary_partition,
             accumulate_in_node=plan.accumulate_in_node,
-            replicas=plan._grid.replicas,
+            replicas=plan.mesh_info.replicas,
             recipe=recipe,
             memory_bytes=found.memory_bytes,
             **dataclasses.asdict(found),

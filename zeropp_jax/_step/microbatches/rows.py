@@ -63,7 +63,7 @@ class RowFinder:
         for other in others:
             self._join(self._rows, other)
 
-    def row_dim(self, argument: int) -> int | None:
+    def batch_dim_of(self, argument: int) -> int | None:
         """Its rows may be flattened with what follows them."""
         root, rows = self._root(self._rows), self._sizes[self._rows]
         dims = enumerate(self._arguments[argument].dims)

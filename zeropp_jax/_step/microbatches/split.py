@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from zeropp_jax._pytree.tree import PyTree, is_key, named_arrays, row_dim
+from zeropp_jax._pytree.tree import PyTree, batch_dim_of, is_key, named_arrays
 from zeropp_jax._sharding.explicit_axes import automatic, is_explicit, untyped
-from zeropp_jax._sharding.mesh_info import Grid, only
+from zeropp_jax._sharding.mesh_info import MeshInfo, only
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Microbatches:
 class Split:
     """Cuts each device's share of `rows` into `count` consecutive parts, so that no row moves."""
 
-    grid: Grid
+    mesh_info: MeshInfo
     count: int
     rows: int
 
@@ -45,27 +45,27 @@ class Split:
     @property
     def device_rows(self) -> int:
         """One device's consecutive rows in a micro-batch."""
-        return self.part_rows // self.grid.size
+        return self.part_rows // self.mesh_info.size
 
     def cut(self, x: Any, dim: int | None) -> jax.Array | None:
         """An array's parts along a new first axis, on Auto axes. `None` if it has no rows."""
         if dim is None:
             return None
-        grid, before, after = self.grid, x.shape[:dim], x.shape[dim + 1 :]
+        mesh_info, before, after = self.mesh_info, x.shape[:dim], x.shape[dim + 1 :]
         size = x.shape[dim] // self.count
-        with automatic(grid):
-            x = untyped(grid, jnp.asarray(x))
-            x = x.reshape(*before, grid.size, self.count, size // grid.size, *after)
+        with automatic(mesh_info):
+            x = untyped(mesh_info, jnp.asarray(x))
+            x = x.reshape(*before, mesh_info.size, self.count, size // mesh_info.size, *after)
             x = jnp.moveaxis(x, dim + 1, 0).reshape(self.count, *before, size, *after)
-            return grid.pin(x, grid.rows(dim + 1))
+            return mesh_info.constrain(x, mesh_info.batch_spec(dim + 1))
 
     def example(self, x: Any, dim: int | None) -> Any:
         """The type of one of those parts, on the user's axes."""
         if dim is None:
             return x
         shape = *x.shape[:dim], x.shape[dim] // self.count, *x.shape[dim + 1 :]
-        spec = only(self.grid.rows(dim), self.grid.mesh.explicit_axes)
-        sharding = self.grid.sharding(spec) if is_explicit(self.grid) else None
+        spec = only(self.mesh_info.batch_spec(dim), self.mesh_info.mesh.explicit_axes)
+        sharding = self.mesh_info.sharding(spec) if is_explicit(self.mesh_info) else None
         return jax.ShapeDtypeStruct(shape, jax.typeof(x).dtype, sharding=sharding)
 
     def positions(self, own: jax.Array, index: jax.Array) -> jax.Array:
@@ -84,13 +84,13 @@ def batch_dims(
     def dim_of(x: Any) -> int | None:
         last = min(batch_dim, x.ndim - 1)
         one_a_row = is_key(x) and x.shape[last:][:1] == (rows,)
-        return last if one_a_row else row_dim(x, batch_dim)
+        return last if one_a_row else batch_dim_of(x, batch_dim)
 
     return rows, [dim_of(x) for _, x in named_arrays(batch)]
 
 
 def _rows(batch: PyTree, batch_dim: int, devices: int, count: int) -> int:
-    dims = ((path, x, row_dim(x, batch_dim)) for path, x in named_arrays(batch))
+    dims = ((path, x, batch_dim_of(x, batch_dim)) for path, x in named_arrays(batch))
     found = {x.shape[dim]: path for path, x, dim in dims if dim is not None}
     if not found:
         raise ValueError(f"microbatches={count} needs a batch to split: pass one after params.")

@@ -60,9 +60,16 @@ class Microbatch:
     def __init__(
         self, plan: Plan, given: Arguments, weights: Sequence[Any], options: Microbatches
     ) -> None:
-        self._grid, self._given, self._weights, self._options = plan._grid, given, weights, options
-        rows, dims = batch_dims(given.whole_batch, plan.batch_dim, plan._grid.size, options.count)
-        self.split = Split(plan._grid, options.count, rows)
+        self._mesh_info, self._given, self._weights, self._options = (
+            plan.mesh_info,
+            given,
+            weights,
+            options,
+        )
+        rows, dims = batch_dims(
+            given.whole_batch, plan.batch_dim, plan.mesh_info.size, options.count
+        )
+        self.split = Split(plan.mesh_info, options.count, rows)
         self.dims = [*dims, *[None] * len(given.rest)]
         self._is_plain = [*[True] * len(given.batch), *given.plain]
         self._adds_up = options.count > 1 and options.weight is None
@@ -105,7 +112,7 @@ class Microbatch:
         return [*outputs, *carried, loss], [*replaced, *rest, None]
 
     def _trace_part(self) -> Trace:
-        return Trace.of(self._grid, self._function, self._weights, *self.arguments())
+        return Trace.of(self._mesh_info, self._function, self._weights, *self.arguments())
 
     def _trace_both(self) -> tuple[Trace, Trace | None]:
         """The function on a micro-batch, and on the whole batch, if it runs on that.
@@ -114,7 +121,9 @@ class Microbatch:
         """
         given, rows = self._given, self.split.rows
         try:
-            whole = Trace.of(self._grid, self._function, self._weights, given.batch, given.rest)
+            whole = Trace.of(
+                self._mesh_info, self._function, self._weights, given.batch, given.rest
+            )
         except Exception as error:
             part = self._trace_part()  # If that fails too, the number of rows is not the cause.
             if self._adds_up:
@@ -146,7 +155,7 @@ class Microbatch:
         carried = [False] * len(self._given.batch) + whole.is_new[-1 - len(self._given.rest) : -1]
         for i, is_plain in enumerate(self._is_plain):
             if is_plain and self.dims[i] is None and not carried[i]:
-                self.dims[i] = finder.row_dim(first + i)
+                self.dims[i] = finder.batch_dim_of(first + i)
 
     def _analyse(self, whole: Trace | None) -> Body:
         state = len(self.targets) - len(self._given.rest)
@@ -186,7 +195,7 @@ class Microbatch:
 
         def traced(is_quiet: bool) -> Trace:
             arguments = self._weights, *self.arguments(), self.extras()
-            return self.trace.rewritten(self._grid, functools.partial(f, is_quiet), *arguments)
+            return self.trace.rewritten(self._mesh_info, functools.partial(f, is_quiet), *arguments)
 
         loud = traced(False)
         main = loud.only(range(self.loss + 1))
