@@ -1,4 +1,4 @@
-"""The plan as users see it."""
+"""`Zero`, the public class. Each method hands its plan to the layer that does the work."""
 
 import dataclasses
 import functools
@@ -38,29 +38,33 @@ AXES = "node_axis", "local_axis", "replica_axis"
 class Zero:
     """A plan for sharded training: frozen, hashable, and checked when it is made.
 
-    Its arguments are its attributes. All but `mesh` are keywords.
+    Its arguments are its attributes. All but `mesh` are keywords. Equal plans give the same
+    results. A plan learns only what `jit` would hide from it: which leaves a loss has frozen, and
+    splits along your own mesh axes that no `Rule` states. `==` compares those too.
+
+    A codec is named alike everywhere: by a `Codec`, by its bits, or by `True` for the usual one.
 
     Attributes:
       mesh: The devices, usually from `make_mesh`.
       stage: 0 is plain data parallelism. From 1 on, masters and optimizer state are sharded. From 2
-        on, a gradient is sharded as soon as it is computed. At 3, weights are gathered only for the
-        operation that uses them.
-      quantized_weights: qwZ. A `Codec` for weight gathers; `True` is `Codec(8, 256)`.
+        on, a gradient is reduce-scattered as soon as it is computed. At 3, weights are all-gathered
+        only for the operation that uses them.
+      quantized_weights: qwZ. The codec of weight all-gathers. `True` is `Codec(8, 256)`.
       secondary_partition: hpZ, for stage 3. Each node keeps the weights that it has received, split
         over its devices, so that none crosses nodes in the backward pass.
-      quantized_gradients: qgZ. A pair of codecs (in-node, cross-node), where `None` leaves that hop
-        uncompressed, or a name. `True` is `"hadamard"`: int8 and int4 in blocks of 128, after a
-        Hadamard transform. `"paper"` is int4 on both hops, in blocks of 2048.
+      quantized_gradients: qgZ. The codec of gradient reduce-scatters, a pair (in-node, cross-node)
+        in which `None` leaves a hop uncompressed, or a name. `True` is `"hadamard"`: int8 and int4
+        in blocks of 128, after a Hadamard transform. `"paper"` is int4 in blocks of 2048.
       accumulate_in_node: Whether, with hpZ, a node sums the gradients of all micro-batches before
         they cross nodes. That takes 4P/L bytes a device, for P parameters and L devices a node.
-      overlap: Whether a layer's weights and gradients travel while its neighbour is computed. That
-        holds one more layer in each node. `None` is `True`, except on the CPU.
+      overlap: Whether to prefetch a layer's weights, and reduce its gradients, while its neighbour
+        is computed. That holds one more layer in each node. `None` is `True`, except on the CPU.
       compute_dtype: What floating-point parameters are cast to for the loss. `None` keeps theirs.
-      reduce_dtype: What uncompressed gradients travel in, by default the compute dtype. They are
+      reduce_dtype: What uncompressed gradients are sent in, by default the compute dtype. They are
         always summed in float32.
-      min_shard_size: A leaf with fewer elements (in a layer, if it is stacked) is gathered once a
-        step and not quantized.
-      rules: `Rule`s that set the split dimension, the quantization or the dtype of some leaves.
+      min_shard_size: A leaf with fewer elements (in a layer, if it is stacked) is still sharded,
+        but all-gathered only once a step, and not quantized.
+      rules: `Rule`s that set the sharding, the quantization or the dtype of some leaves.
       strict: Whether a fallback that costs traffic raises `FallbackError` instead of warning.
       force_codecs: Whether to quantize on hops that have no peers too, to try out on one device or
         one node what the codecs cost in time and accuracy.
@@ -131,14 +135,14 @@ class Zero:
         return cls(mesh, **(options | overrides))
 
     def init(self, init_fn: Callable[..., PyTree], /, *args: Any, **kwargs: Any) -> PyTree:
-        """The result of `init_fn(*args, **kwargs)`, made in shards and never whole on a device.
+        """Runs `init_fn(*args, **kwargs)` so that each device makes only its shards of the result.
 
-        It may be any pytree, or an NNX module.
+        The result may be any pytree, or an NNX module.
         """
         return init(self._plan, init_fn, args, kwargs)
 
     def shard_params(self, params: PyTree) -> PyTree:
-        """Existing parameters, with the same tree, shapes and values, as sharded masters.
+        """Shards parameters that exist already. Their tree, shapes and values stay the same.
 
         An NNX module comes back as a new one.
         """
@@ -152,7 +156,7 @@ class Zero:
         source: Callable[[str], Any] | None = None,
         ignore: Sequence[str] = (),
     ) -> PyTree:
-        """Pretrained weights as sharded masters. The host holds one tensor at a time.
+        """Loads pretrained weights straight into shards. The host holds one tensor at a time.
 
         Args:
           path: A safetensors file, the JSON index of several, or a folder with either.
@@ -167,16 +171,16 @@ class Zero:
         return load(self._plan, path, like, source, ignore)
 
     def quantize_frozen(self, params: PyTree, trainable: Any) -> PyTree:
-        """`params`, with an `Int8Weight` for each large matrix that `trainable` does not select.
+        """Replaces each large matrix that `trainable` does not select by an `Int8Weight`.
 
-        Wrapped functions see those as ordinary arrays. They travel as they are stored.
+        Wrapped functions see those as ordinary arrays. They are all-gathered as they are stored.
         """
         return quantize_frozen(self._plan, params, trainable)
 
     def init_weight_copy(
         self, params: PyTree, *, trainable: Any = None, include_trained: bool = False
     ) -> WeightCopy:
-        """A compute copy that stays in each node, for `f(..., weight_copy=copy)`.
+        """Makes a persistent compute copy in each node, for `f(..., weight_copy=copy)`.
 
         Frozen leaves in it never cross nodes again, and trained ones only in `refresh_weight_copy`.
         If a master changes in any other way, `f` notices, and fetches it exactly.
@@ -197,13 +201,13 @@ class Zero:
         *,
         codec: CodecLike = None,
     ) -> WeightCopy:
-        """`copy`, moved towards `params` by their quantized difference. Call it after each update.
+        """Moves `copy` towards `params` by their quantized difference. Call it after each update.
 
         Args:
           copy: From `init_weight_copy`, or from the last refresh.
           params: The new masters.
           bits: 4 (the default) is `Codec(4, 256)`, 2 is `Codec(2, 64)` and 8 is `Codec(8, 256)`.
-          codec: Any other format.
+          codec: Another name for `bits`. Either takes a `Codec`, for any other format.
 
         Example:
           >>> import jax.numpy as jnp, zeropp_jax as zpp
@@ -217,7 +221,7 @@ class Zero:
         return refresh(self._plan, copy, params, choose_codec(bits, codec))
 
     def shard_batch(self, batch: PyTree) -> PyTree:
-        """This process's rows as part of a global batch, split over all devices.
+        """Joins the rows of all processes into one global batch, split over all devices.
 
         Rows that this process's devices cannot share equally are copied to each of them, and so
         are scalars. All processes pass the same tree, shapes, dtypes and scalars. A thread compares
@@ -233,7 +237,7 @@ class Zero:
         trainable: Any = None,
         offload: bool = False,
     ) -> optax.GradientTransformationExtraArgs:
-        """`tx`, with the same state tree and results, and with its state sharded from `init` on.
+        """Shards the state of `tx`, from its `init` on. Its state tree and results stay the same.
 
         Trained leaves of 16 bits get float32 masters in that state, and then nothing may change the
         updates before they are applied. A leaf that the loss has frozen is not moved, even without
@@ -251,7 +255,7 @@ class Zero:
         return shard_optimizer(self._plan, tx, replicate_updates, trainable, offload)
 
     def wrap(self, loss_fn: Callable[..., Any], trainable: Any = None) -> Callable[..., Any]:
-        """The same function of `(params, batch, *rest)`, fetching weights as this plan says.
+        """Makes a function of `(params, batch, *rest)` all-gather its weights as this plan says.
 
         It keeps its single-device meaning, and may return any pytree. Use it for evaluation, or
         under `jax.grad` or `nnx.value_and_grad`. What it changes in NNX objects is kept.
@@ -273,10 +277,10 @@ class Zero:
         microbatch_weight: Callable[[Any], Any] | None = None,
         microbatch_carry: Callable[..., tuple[Any, ...]] | None = None,
     ) -> Callable[..., tuple[Any, PyTree]]:
-        """As `jax.value_and_grad` of `wrap(loss_fn)`. Gradients are sharded like the parameters.
+        """Differentiates `wrap(loss_fn)`, and reduce-scatters the gradients to the masters' shards.
 
-        A frozen leaf's is zero, an integer or non-array leaf's `None`, and a trained float16 leaf's
-        float32. For an NNX module they are the state of its trained Variables, as in `nnx.grad`.
+        A frozen leaf's gradient is zero, an integer or non-array leaf's `None`, and a trained
+        float16 leaf's float32. An NNX module's are a state, as from `nnx.grad`.
 
         For float16, call it with `loss_scale=loss_scale(opt_state)`. The backward pass is
         multiplied by that, and the loss and the gradients come back unscaled.
@@ -311,9 +315,10 @@ class Zero:
         refresh: CodecLike = None,
         **kwargs: Any,
     ) -> Report:
-        """What a step on `loss_fn(params, batch, *rest)` holds and sends. Arrays may be abstract.
+        """Works out what a step on `loss_fn(params, batch, *rest)` holds and sends.
 
-        Nothing is compiled or run. If `loss_fn` returns several values, the first is the loss.
+        Nothing is compiled or run, so arrays may be abstract. If `loss_fn` returns several values,
+        the first is the loss.
 
         Args:
           loss_fn: As for `value_and_grad`, whose options this takes too.
@@ -325,9 +330,9 @@ class Zero:
         return report(self._plan, loss_fn, trainable, params, args, kwargs, parts, refresh)
 
     def abstract(self, tree: PyTree) -> PyTree:
-        """Parameters or optimizer state as `ShapeDtypeStruct`s with this plan's shardings.
+        """Describes parameters or optimizer state as `ShapeDtypeStruct`s, sharded by this plan.
 
-        Offloaded state stays in host memory.
+        Use it as the target of an Orbax restore. Offloaded state stays in host memory.
         """
         return abstract(self._plan, tree)
 

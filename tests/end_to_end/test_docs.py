@@ -1,11 +1,14 @@
 """The code in the docs and docstrings runs, and the reference names all that is public."""
 
 import doctest
+import functools
+import importlib.metadata
 import inspect
 import re
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -65,10 +68,6 @@ def test_the_code_for_a_users_own_mesh():
     assert loss(page["new_w"], x) < loss(w, x)
 
 
-def test_the_overlap_pages_step_takes_its_options():
-    assert run_page("docs/overlap.md")["step"](1.0, 1.0) is None
-
-
 def test_the_code_for_several_hosts_runs_alone_too():
     assert run_page("docs/hosts.md")["batch"].addressable_shards[0].data.shape == (4, 256)
 
@@ -81,6 +80,7 @@ def test_the_checkpoint_page_restores_under_another_plan(tmp_path, monkeypatch):
     assert restored.sharding.mesh == variables["other"].mesh
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("command", ["launch", "check", "ssh", "hostfile", "estimate", "export"])
 def test_the_command_reference_names_every_option(capsys, command):
     with pytest.raises(SystemExit):
@@ -106,17 +106,83 @@ def test_docstring_examples(package):
     assert sum(result.failed for result in results) == 0
 
 
-def test_the_reference_names_everything_public():
-    documented = set(re.findall(r"[`.](\w+)", (ROOT / "docs/api.md").read_text("utf-8")))
-    public = {name for package in (*PACKAGES, zpp.collectives) for name in package.__all__}
-    for cls in (
-        zpp.Zero,
-        zpp.WeightCopy,
-        zpp.Report,
-        zpp.DeepSpeedConfig,
-        zpp.LeafReport,
-        zpp.Int8Weight,
-        pallas_kernels.Quantized,
-    ):
-        public |= {*dir(cls), *cls.__dataclass_fields__} - {"mesh"}
-    assert {name for name in public - documented if name[0] != "_"} == set()
+def reference():
+    """docs/api.md by the name in each heading: the heading's code, and its rows' first cells."""
+    sections = {}
+    for section in re.split(r"^#+ ", (ROOT / "docs/api.md").read_text("utf-8"), flags=re.M):
+        heading, *cells = section.split("\n", 1)[0], *re.findall(r"^\| (.*?) \|", section, re.M)
+        entries = re.findall(r"`(.*?)`", " ".join([heading, *cells]))
+        for name in re.findall(r"`(\w+)", heading):
+            sections[name] = {re.match(r"(?:Zero\.)?(\w*)", x)[1]: x for x in entries}, section
+    return sections
+
+
+def members(x):
+    """The public names of a module or a class."""
+    if inspect.ismodule(x):
+        return set(x.__all__)
+    names = {*dir(x), *inspect.get_annotations(x)} - set(dir(tuple))
+    return {name for name in names if name[0] != "_"}
+
+
+CLASSES = [x for x in map(functools.partial(getattr, zpp), zpp.__all__) if inspect.isclass(x)]
+OWNERS = [x for x in CLASSES if not issubclass(x, Exception)]
+OWNERS += [zpp.collectives, pallas_kernels, pallas_kernels.Quantized]
+
+
+@pytest.mark.quick
+def test_the_reference_has_a_heading_for_each_public_name():
+    assert members(zpp) <= set(reference())
+    assert zpp.__version__ == importlib.metadata.version("zeropp-jax")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("owner", OWNERS, ids=lambda x: x.__name__)
+def test_the_reference_has_an_entry_for_each_member(owner):
+    sections = reference()
+    entries = sections[owner.__name__.split(".")[-1]][0]
+    headings = sections if inspect.ismodule(owner) else ()
+    assert members(owner) - {*entries, *headings, "mesh"} == set()
+
+
+WITH_OPTIONS = "Zero", "dynamic_loss_scale"  # A table lists their keywords.
+
+
+def parameters(f):
+    found = inspect.signature(f).parameters.values()
+    return [(x.name, x.default, x.kind is x.KEYWORD_ONLY) for x in found if x.name != "self"]
+
+
+@pytest.mark.quick
+def test_the_references_signatures_are_the_codes():
+    checked = []
+    for heading, (entries, _) in reference().items():
+        owner = pallas_kernels if heading == "pallas_kernels" else getattr(zpp, heading, None)
+        for name, entry in entries.items():
+            if "(" in entry and name not in WITH_OPTIONS:
+                written = eval(f"lambda {entry[entry.index('(') + 1 : -1]}: 0", {"jnp": jnp})
+                f = owner if name == heading else getattr(owner, name)
+                assert parameters(written) == parameters(f), entry
+                checked.append(name)
+    assert {"report", "Rule", "all_gather", "quantize"} <= set(checked)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("name", WITH_OPTIONS)
+def test_the_references_defaults_are_the_codes(name):
+    rows = re.findall(r"^\| `(\w+)` \| `([^`]*)` \|", reference()[name][1], re.M)
+    keywords = [x for x in parameters(getattr(zpp, name)) if x[2] and x[0][0] != "_"]
+    assert [(option, eval(default), True) for option, default in rows] == keywords
+
+
+@pytest.mark.quick
+def test_links_lead_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+        return {re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings}
+
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            assert not anchor or anchor in anchors(target), (page.name, path, anchor)

@@ -30,14 +30,17 @@ class MeshInfo:
 
     @property
     def intra_node_axes(self) -> Axes:
+        """The axes of the in-node hop: `local`, if there is one."""
         return _present(self.local)
 
     @property
     def inter_node_axes(self) -> Axes:
+        """The axes of the cross-node hop of a gradient, which replicas take part in too."""
         return _present(self.node, self.replica)
 
     @property
     def batch_axes(self) -> Axes:
+        """The data-parallel axes, in the order in which they split a batch."""
         return _present(self.replica, self.node, self.local)
 
     @functools.cached_property
@@ -82,33 +85,33 @@ class MeshInfo:
         return Mesh(self.mesh.devices, names, axis_types=(AxisType.Auto,) * len(names))
 
     def batch_spec(self, dim: int | None = 0) -> PartitionSpec:
-        """Splits one dimension as a batch is split. `None` replicates."""
+        """Returns the spec that splits `dim` as a batch is split. `None` replicates."""
         return jax.P() if dim is None else jax.P(*[None] * dim, self.batch_axes)
 
     def sharding(self, spec: PartitionSpec, *, on_host: bool = False) -> NamedSharding:
-        """For the arrays that users hold."""
+        """Returns a sharding on the user's own mesh, for the arrays that they hold."""
         return NamedSharding(self.mesh, spec, memory_kind="pinned_host" if on_host else None)
 
     def constrain(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
-        """Constrains an array of this package's own."""
+        """Constrains the sharding of an array that only this package sees, on `auto_mesh`."""
         return jax.lax.with_sharding_constraint(x, NamedSharding(self.auto_mesh, spec))
 
     @property
     def own_spec(self) -> PartitionSpec:
-        """An array of each device's own, as part of a global one."""
+        """The spec that gives every device its own entry along an array's first dimension."""
         return jax.P(self.mesh.axis_names)
 
     def per_device(self, f: Any, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
-        """`f` as a function that each device runs on its own parts of the arguments."""
+        """Wraps `f` in a `shard_map` over all axes of the mesh."""
         return _shard_map(f, self.auto_mesh, self.mesh.axis_names, in_specs, out_specs)
 
     def per_batch_shard(self, f: Any, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
-        """As `per_device`, but XLA still partitions `f` along the user's own axes."""
+        """Wraps `f` in a `shard_map` over the batch axes. XLA partitions it along the others."""
         axes = [axis for axis in self.mesh.axis_names if axis not in self.user_axes]
         return _shard_map(f, self.auto_mesh, axes, in_specs, out_specs)
 
     def per_user_shard(self, f: Any, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
-        """Inside `per_batch_shard`: the rest of `per_device`."""
+        """Wraps `f` in a `shard_map` over the user's axes, for use inside `per_batch_shard`."""
         return _shard_map(f, None, self.user_axes, in_specs, out_specs) if self.user_axes else f
 
 
@@ -130,14 +133,14 @@ def check_axes(mesh: Any, node: Any, local: Any, replica: Any) -> None:
 
 
 def axes_of(spec: PartitionSpec, ndim: int, among: Collection[str]) -> tuple[Axes, ...]:
-    """For each of `ndim` dimensions, which of these axes split it."""
+    """Returns, for each of at least `ndim` dimensions, the axes in `among` that split it."""
     entries = [entry if isinstance(entry, tuple) else (entry,) for entry in spec]
     entries += [()] * (ndim - len(entries))
     return tuple(tuple(axis for axis in entry if axis in among) for entry in entries)
 
 
 def spec_of(axes: Sequence[Axes]) -> PartitionSpec:
-    """The inverse of `axes_of`."""
+    """Builds a spec from the axes of each dimension."""
     entries = [entry or None for entry in axes]
     while entries and entries[-1] is None:
         entries.pop()
@@ -145,6 +148,7 @@ def spec_of(axes: Sequence[Axes]) -> PartitionSpec:
 
 
 def only(spec: PartitionSpec, axes: Collection[str]) -> PartitionSpec:
+    """Drops from `spec` all axes but these."""
     return spec_of(axes_of(spec, 0, axes))
 
 

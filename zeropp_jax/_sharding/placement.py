@@ -20,7 +20,7 @@ def unsplit(mesh_info: MeshInfo, shape: tuple[int, ...], user_spec: tuple[Axes, 
 
 
 def place(whole: Layout, rules: Sequence[Rule], path: str) -> Layout:
-    """The layout of a parameter, or of optimizer state whose path ends in a parameter's.
+    """Chooses the layout of a parameter, or of optimizer state whose path ends in a parameter's.
 
     A rule that cannot apply is passed over, since state may have another shape than its parameter.
     `check_rules` makes sure that this never happens to a parameter.
@@ -28,7 +28,7 @@ def place(whole: Layout, rules: Sequence[Rule], path: str) -> Layout:
     dim, shape = ruled(rules, path, "dim"), whole.shape
     if dim is not None and _can_split(whole, dim):
         return _best_layout(whole, [dim % len(shape)])
-    # The first of the long dimensions: the earlier it is, the less a gather has to interleave.
+    # The first of the long dimensions: the earlier it is, the less an all-gather has to interleave.
     return _best_layout(whole, sorted(range(len(shape)), key=lambda d: -min(shape[d], _LONG)))
 
 
@@ -74,6 +74,7 @@ def _can_split(whole: Layout, dim: int) -> bool:
 
 
 def _best_layout(whole: Layout, dims: Sequence[int]) -> Layout:
+    """Picks the dimensions for the in-node and the cross-node split. Earlier `dims` win ties."""
     shape, sharers = whole.shape, _sharers(whole.mesh_info)
 
     def divided_by(parts: int) -> list[int | None]:

@@ -43,10 +43,11 @@ class UserSpecs:
     def __post_init__(self) -> None:
         own = [x for x in self.mesh_info.mesh.axis_names if x not in self.mesh_info.batch_axes]
         for rule in self.rules:
-            if any(axis not in own for axis in jax.tree.leaves(tuple(rule.spec or ()))):
+            named = jax.tree.leaves(tuple(rule.spec or ()))
+            if len(set(named) & set(own)) < len(named):
                 raise ValueError(
                     f"The rule for {rule.pattern!r} has spec={rule.spec}, but your own axes of the "
-                    f"mesh are {own}: name only those. dim= sets where the plan's axes split it."
+                    f"mesh are {own}: name only those, each once. Use dim= for the plan's axes."
                 )
 
     def of(self, path: str, shape: tuple[int, ...]) -> UserSpec:

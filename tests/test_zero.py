@@ -1,71 +1,21 @@
-"""Meshes, plans and batches, and the errors for bad ones."""
+"""`Zero` as a value: its options, their spellings, and the errors for bad ones."""
 
 import dataclasses
 import functools
+import inspect
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, Mesh
+from jax.sharding import Mesh
 
 import zeropp_jax as zpp
 from helpers import assert_close, mesh_of, mlp, mlp_loss, normal, one_device_step, sharded_step
-from zeropp_jax._distributed import mesh as _mesh
+from zeropp_jax._plan import Plan
 
 
-def test_a_mesh_has_auto_axes_and_a_cpu_process_is_one_node():
-    mesh = zpp.make_mesh()
-    assert dict(mesh.shape) == {"node": 1, "local": 8}
-    assert mesh.axis_types == (AxisType.Auto,) * 2
-    assert zpp.make_mesh(2).device_ids.tolist() == [[0, 1], [2, 3], [4, 5], [6, 7]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Device:
-    id: int
-    platform: str
-    process_index: int
-    slice_index: int
-    partition_index: int | None = None
-
-
-@pytest.mark.parametrize(
-    ("platform", "processes", "slices", "want"),
-    [
-        ("gpu", [0, 1, 2, 3], [0, 1, 0, 1], [[0, 2], [1, 3]]),  # A process for each GPU.
-        ("gpu", [0, 0, 1, 1], [0, 0, 1, 1], [[0, 1], [2, 3]]),
-        ("tpu", [0, 0, 1, 1], [0, 0, 0, 0], [[0, 1, 2, 3]]),
-        ("tpu", [0, 1, 2, 3], [0, 0, 1, 1], [[0, 1], [2, 3]]),
-        ("cpu", [0, 0, 1, 1], [0, 0, 0, 0], [[0, 1], [2, 3]]),
-    ],
-)
-def test_what_a_node_is_on_each_platform(monkeypatch, platform, processes, slices, want):
-    monkeypatch.setattr(_mesh, "Mesh", lambda grid, *_, **__: grid)
-    devices = [
-        Device(i, platform, *pair) for i, pair in enumerate(zip(processes, slices, strict=True))
-    ]
-    assert [[device.id for device in node] for node in zpp.make_mesh(devices=devices)] == want
-
-
-def test_the_partition_index_comes_before_the_slice_index(monkeypatch):
-    monkeypatch.setattr(_mesh, "Mesh", lambda grid, *_, **__: grid)
-    devices = [Device(i, "gpu", i, slice_index=0, partition_index=i % 2) for i in range(4)]
-    assert [[x.id for x in node] for node in zpp.make_mesh(devices=devices)] == [[0, 2], [1, 3]]
-
-
-def test_bad_devices_are_refused():
-    for size in (3, 0, -2, 2.0, True):
-        with pytest.raises(ValueError, match=rf"local_size={size} .* 8 devices.* \[1, 2, 4, 8\]"):
-            zpp.make_mesh(size)
-    with pytest.raises(ValueError, match="0 entries"):
-        zpp.make_mesh(devices=[])
-    with pytest.raises(ValueError, match="2 entries, 1 of them distinct"):
-        zpp.make_mesh(devices=jax.devices()[:1] * 2)
-    with pytest.raises(ValueError, match=r"nodes have \[2, 1\] devices"):
-        zpp.make_mesh(devices=[Device(i, "gpu", i, i // 2) for i in range(3)])
-
-
+@pytest.mark.quick
 def test_bad_meshes_are_refused():
     devices = np.array(jax.devices())
     for mesh, message in [
@@ -84,6 +34,7 @@ def test_a_users_own_mesh_works_with_any_axis_names_and_order():
     assert_close(got, one_device_step(mlp_loss, *mlp()))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -118,6 +69,7 @@ def test_bad_options_are_refused(options, message):
         zpp.Zero(mesh_of(), **options)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -158,6 +110,7 @@ def test_a_rule_that_cannot_apply_is_refused(rule, message):
             use(params)
 
 
+@pytest.mark.quick
 def test_a_plan_is_frozen_and_hashable_and_keeps_its_arguments():
     def make():
         return zpp.Zero.plus_plus(mesh_of(), rules=[zpp.Rule("w", dim=0)], strict=True)
@@ -167,6 +120,83 @@ def test_a_plan_is_frozen_and_hashable_and_keeps_its_arguments():
     assert (zero.stage, zero.quantized_weights, zero.secondary_partition) == (3, True, True)
     with pytest.raises(dataclasses.FrozenInstanceError):
         zero.stage = 2
+
+
+def options_of(**options):
+    return zpp.Zero(mesh_of(), **options).report(mlp_loss, *mlp(layers=1)).options
+
+
+INT8, INT4 = (zpp.Codec(bits, 128, hadamard=True) for bits in (8, 4))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("name", "meaning", "spellings"),
+    [
+        ("quantized_weights", zpp.Codec(8, 256), [True, 8, np.int64(8), np.True_]),
+        ("quantized_weights", zpp.Codec(4, 256), [4]),
+        ("quantized_weights", False, [None]),
+        ("quantized_gradients", (INT8, INT4), [True, "hadamard", (8, 4), [True, True]]),
+        ("quantized_gradients", (INT4, INT4), [4, INT4]),
+        ("quantized_gradients", (None, INT4), [(False, True)]),
+    ],
+    ids=str,
+)
+def test_the_spellings_of_a_codec(name, meaning, spellings):
+    want = options_of(**{name: meaning})
+    assert [options_of(**{name: x}) for x in spellings] == [want] * len(spellings)
+
+
+@pytest.mark.quick
+def test_a_refresh_takes_the_same_spellings():
+    zero, (params, x) = zpp.Zero.plus_plus(mesh_of()), mlp(layers=1)
+    copy = jax.eval_shape(zero.init_weight_copy, params)
+
+    def refresh(**codec):
+        return jax.make_jaxpr(lambda *args: zero.refresh_weight_copy(*args, **codec))(copy, params)
+
+    def sent(codec):
+        return zero.report(mlp_loss, params, x, weight_copy=copy, refresh=codec).cross_node_bytes
+
+    int4, int2 = zpp.Codec(4, 256), zpp.Codec(2, 64)
+    assert str(refresh(codec=True)) == str(refresh(bits=int4)) != str(refresh(codec=2))
+    assert sent(None) == sent(True) == sent(int4) > sent(2) == sent(int2)
+    with pytest.raises(ValueError, match=r"refresh=False .* 8, 4 or 2 bits"):
+        sent(False)
+
+
+@pytest.mark.quick
+def test_numpys_scalars_count_as_pythons():
+    zero = zpp.Zero(mesh_of(), stage=np.int64(2), min_shard_size=np.int32(8), strict=np.True_)
+    assert zero in {zpp.Zero(mesh_of(), stage=2, min_shard_size=8, strict=True)}
+    assert type(zero.report(mlp_loss, *mlp(layers=1)).stage) is int
+
+
+@pytest.mark.quick
+def test_report_takes_the_options_of_value_and_grad():
+    def loss(params, x, count):
+        return mlp_loss(params, x), count + 1
+
+    options = dict(
+        has_aux=True,
+        trainable={"gain": False, "layers": True},
+        microbatches=3,
+        microbatch_weight=len,
+        microbatch_carry=lambda aux, count: (aux,),
+    )
+    zero, arguments = zpp.Zero(mesh_of()), (*mlp(layers=1), np.int32(0))
+    assert {*options, "loss_fn"} == set(inspect.signature(zero.value_and_grad).parameters)
+    one = zero.report(loss, *arguments, trainable=options["trainable"]).cross_node_bytes
+    assert zero.report(loss, *arguments, **options).cross_node_bytes == pytest.approx(3 * one, 0.01)
+    with pytest.raises(ValueError, match="needs has_aux=True"):
+        zero.report(loss, *arguments, **options | dict(has_aux=False))
+
+
+@pytest.mark.quick
+def test_the_plan_has_zeros_defaults():
+    ours, theirs = (inspect.signature(x).parameters for x in (Plan, zpp.Zero))
+    shared = ours.keys() & theirs.keys()
+    assert {x: ours[x].default for x in shared} == {x: theirs[x].default for x in shared}
 
 
 def test_a_batch_is_split_node_by_node():
