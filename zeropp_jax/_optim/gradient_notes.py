@@ -1,7 +1,14 @@
-"""What an optimizer needs to know of its gradients, and cannot read from them.
+"""Tells an optimizer what its gradients cannot: which leaves were frozen, and if a scale was used.
 
-A wrapped function leaves a note when it is traced, and an optimizer reads it when it is traced in
-turn. The two may be in different compiled programs, with any code of the user's between them.
+Gradients are plain arrays, and any code of the user's may lie between the loss and the optimizer,
+even in different compiled programs. So a wrapped function leaves a note when it is traced, and an
+optimizer reads the notes when it is traced in turn. There are two stores:
+
+- `_NOTES` has the latest `value_and_grad` calls of the whole process. It cannot be a plan's, since
+  `dynamic_loss_scale` has no plan.
+- A plan's `Memory` has every leaf that a loss has frozen under that plan.
+
+A query such as `Zero.report` traces under `recording(False)`, and so writes to neither.
 """
 
 import collections
@@ -26,51 +33,71 @@ class _Note:
     scaled: bool | None
 
 
-# These are not a plan's, since `dynamic_loss_scale` has none.
 _NOTES = collections.deque[_Note](maxlen=16)
+# It is part of `jit`'s cache key, so a function that a query has traced is traced again for a step.
+recording = jax.make_user_context(True)
 
 
-def note(trained: set[Name], frozen: set[Name], gradients: PyTree, *, scaled: bool) -> None:
-    _NOTES.append(_Note(_trace_of(gradients), trained, frozen, scaled))
+def record(
+    memory: Memory, trained: set[Name], frozen: set[Name], gradients: PyTree, *, scaled: bool
+) -> None:
+    """Leaves the notes of one call of a wrapped function.
+
+    Args:
+      memory: The plan's.
+      trained: The leaves that the call trains.
+      frozen: Those that it freezes.
+      gradients: What it returns, or `None` if the user takes the gradients.
+      scaled: Whether it was given a loss scale.
+    """
+    if not recording.value:
+        return
+    new = frozen - memory.frozen
+    memory.frozen |= new
+    if outdated := _among(memory.presumed_trained, new):
+        memory.presumed_trained -= outdated
+        jax.clear_caches()  # Nothing else makes `jit` trace that update again.
+    if gradients is None:
+        _forget_scaling(_NOTES)  # The next gradients may be the user's own, scaled or not.
+    else:
+        _NOTES.append(_Note(_trace_of(gradients), trained, frozen, scaled))
 
 
-def _trace_of(tree: PyTree) -> Any:
-    """What identifies the program that is being traced. `None` outside one."""
-    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
-    return core.get_opaque_trace_state() if traced else None
+def maybe_frozen(memory: Memory, gradients: PyTree) -> set[Name]:
+    """Returns the leaves that may have been frozen when these gradients were taken.
 
-
-def _beside(tree: PyTree, notes: Iterable[_Note]) -> list[_Note]:
-    """The notes from the program that `tree` is in."""
-    trace = _trace_of(tree)
-    return [x for x in notes if trace is not None and x.trace == trace]
-
-
-def forget_scaling() -> None:
-    for x in _NOTES:
-        x.scaled = None
+    It also remembers which leaves a traced update takes to be trained without a note that says so.
+    """
+    names = {(path, x.shape) for path, x in named_arrays(gradients)}
+    notes = _in_same_trace(gradients, _NOTES)
+    unknown = names - _among(names, (name for x in notes for name in x.trained))
+    found = _among(names, (name for x in notes for name in x.frozen))
+    found |= _among(unknown, memory.frozen)
+    if _trace_of(gradients) is not None:
+        memory.presumed_trained |= unknown - found
+    return found
 
 
 class ScalingCheck:
-    """Refuses gradients that are scaled if an optimizer does not adapt the scale, and vice versa.
+    """Refuses half of loss scaling: scaled gradients without `dynamic_loss_scale`, or the reverse.
 
     Args:
-      scaled: Whether this optimizer wants them scaled. `None` if it takes both.
+      scaled: Whether this optimizer needs scaled gradients. `None` if it takes both kinds.
     """
 
     def __init__(self, scaled: bool | None) -> None:
         self._wanted, self._first = scaled, True
 
     def start(self) -> None:
-        """A new run has nothing to do with the gradients so far."""
+        """Begins a new run, which has nothing to do with the gradients so far."""
         self._first = True
-        forget_scaling()
+        _forget_scaling(_NOTES)
 
     def __call__(self, gradients: PyTree) -> None:
         shapes = {x.shape for _, x in named_arrays(gradients)}
         notes = [x for x in _NOTES if any(shape in shapes for _, shape in x.trained)]
         # Later in a run, a note from another program is as likely to be about a diagnostic.
-        sources = _beside(gradients, notes) or (notes if self._first else [])
+        sources = _in_same_trace(gradients, notes) or (notes if self._first else [])
         found = {x.scaled for x in sources} - {None}
         if self._wanted is True and found == {False}:
             raise ValueError(
@@ -85,38 +112,32 @@ class ScalingCheck:
                 "round the whole optimizer, with factor=1 for a fixed scale."
             )
         self._first = False
-        for x in notes:
-            x.scaled = None
+        _forget_scaling(notes)
 
 
-def note_frozen(memory: Memory, frozen: set[Name]) -> None:
-    """Records that a loss has frozen these leaves."""
-    new = frozen - memory.frozen
-    memory.frozen |= new
-    if outdated := _among(memory.presumed_trained, new):
-        memory.presumed_trained -= outdated
-        jax.clear_caches()  # Nothing else makes `jit` trace that update again.
+def _forget_scaling(notes: Iterable[_Note]) -> None:
+    for x in notes:
+        x.scaled = None
 
 
-def maybe_frozen(memory: Memory, gradients: PyTree) -> set[Name]:
-    """Returns the leaves that may have been frozen when these gradients were taken."""
-    names = {(path, x.shape) for path, x in named_arrays(gradients)}
-    notes = _beside(gradients, _NOTES)
-    unknown = names - _among(names, (name for x in notes for name in x.trained))
-    found = _among(names, (name for x in notes for name in x.frozen))
-    found |= _among(unknown, memory.frozen)
-    if _trace_of(gradients) is not None:
-        memory.presumed_trained |= unknown - found
-    return found
+def _trace_of(tree: PyTree) -> Any:
+    """Identifies the program that is being traced, or returns `None` if `tree` is concrete."""
+    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
+    return core.get_opaque_trace_state() if traced else None
+
+
+def _in_same_trace(tree: PyTree, notes: Iterable[_Note]) -> list[_Note]:
+    trace = _trace_of(tree)
+    return [x for x in notes if trace is not None and x.trace == trace]
 
 
 def _among(names: set[Name], others: Iterable[Name]) -> set[Name]:
-    """The `names` that are in `others`, where either may be those of a part of the tree."""
+    """Returns the `names` that are in `others`. Either may be the paths within a subtree."""
 
-    def ends(name: Name) -> set[Name]:
+    def suffixes(name: Name) -> set[Name]:
         keys = name[0].split("/")
         return {("/".join(keys[i:]), name[1]) for i in range(len(keys) + 1)}
 
     whole = set(others)
-    partial = set[Name]().union(*map(ends, whole))
-    return {x for x in names if x in partial or ends(x) & whole}
+    partial = set[Name]().union(*map(suffixes, whole))
+    return {x for x in names if x in partial or suffixes(x) & whole}

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from zeropp_jax._errors import FallbackError, FallbackWarning, warn
+from zeropp_jax._errors import announce
 from zeropp_jax._optim.chunked_update import Stream, Sweep
 from zeropp_jax._plan import Plan
 from zeropp_jax._pytree.tree import (
@@ -95,14 +95,12 @@ def _stored(plan: Plan, state: PyTree) -> PyTree:
 
 def _announce(plan: Plan, paths: Sequence[str], reason: str) -> None:
     if paths:
-        message = (
+        announce(
             f"With offload=True, a device has to hold all of its shard of {', '.join(paths[:4])}"
-            f"{' and more' * (len(paths) > 4)} during the update, since {reason}. That is exact, "
-            "but saves less memory"
+            f"{' and more' if len(paths) > 4 else ''} during the update, since {reason}. That is "
+            "exact, but saves less memory.",
+            strict=plan.strict,
         )
-        if plan.strict:
-            raise FallbackError(f"{message}: accept it with strict=False.")
-        warn(f"{message}.", FallbackWarning)
 
 
 def _sweep(

@@ -18,6 +18,10 @@ def is_node(x: Any) -> bool:
     return bool(nnx()) and isinstance(x, nnx().Pytree)
 
 
+def is_nnx(x: Any) -> bool:
+    return is_node(x) or is_variable(x)
+
+
 class Graph:
     """The NNX objects in a tree, and the Variables outside them, such as an `nnx.State`'s.
 
@@ -118,7 +122,7 @@ def on_state(f: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
 
 def _loose_variables(tree: PyTree) -> dict[Path, Any]:
     """Their paths start with a string, and those inside objects with a number."""
-    found = jax.tree.leaves_with_path(tree, is_leaf=lambda x: is_node(x) or is_variable(x))
+    found = jax.tree.leaves_with_path(tree, is_leaf=is_nnx)
     return {(path_name(keys[:1]), path_name(keys[1:])): x for keys, x in found if is_variable(x)}
 
 

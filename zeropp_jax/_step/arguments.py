@@ -1,18 +1,22 @@
-"""A user's function and its arguments, as a function of lists of arrays."""
+"""Flattens a user's function and its arguments to a function of lists of arrays.
+
+The function's *flat inputs* are its weights, the arrays of its batch and all other arrays, in that
+order. Its *flat outputs* are the arrays that it returns, and then those that it writes to NNX
+Variables.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from zeropp_jax._optim.loss_scale import all_finite
 from zeropp_jax._plan import Plan
 from zeropp_jax._pytree.flax_boxes import is_variable, nnx
 from zeropp_jax._pytree.int8 import is_int8
-from zeropp_jax._pytree.nnx_graph import Graph, Path, is_node
-from zeropp_jax._pytree.nnx_mutations import Changes
-from zeropp_jax._pytree.trainable import CAST, NamedLeaf, Role, roles
+from zeropp_jax._pytree.nnx_graph import Graph, is_nnx, is_node
+from zeropp_jax._pytree.nnx_mutations import Mutation, find_mutations
+from zeropp_jax._pytree.trainable import NamedLeaf, Role, roles
 from zeropp_jax._pytree.tree import (
     PyTree,
     batch_dim_of,
@@ -21,6 +25,7 @@ from zeropp_jax._pytree.tree import (
     is_equinox,
     is_inexact,
     leaf_types,
+    map_arrays,
     named_arrays,
     split_arrays,
     with_arrays,
@@ -28,22 +33,36 @@ from zeropp_jax._pytree.tree import (
 )
 from zeropp_jax._sharding.explicit_axes import constrained, typed
 
-_RESERVED_KEYWORDS = ("loss_scale", "rounding_key")
-_HAS_ROWS = "Cache", "Intermediate"  # NNX state that is split as the batch is, not as weights are.
+BATCHED_STATE = "Cache", "Intermediate"  # NNX state that is split like the batch, not like weights.
+
+
+class OutputInfo(NamedTuple):
+    """What the flat outputs of a traced function stand for. It holds no tracers.
+
+    Attributes:
+      rebuild: Builds the function's return value from the flat outputs.
+      returned: How many of the flat outputs belong to that value.
+      mutations: The NNX Variables that the others are written to.
+    """
+
+    rebuild: Callable[[Sequence[Any]], Any]
+    returned: int
+    mutations: list[Mutation]
 
 
 class Arguments:
-    """`f(params, *args, **kwargs)`, taken apart. Calling it calls `f` on other arrays.
+    """The call `f(params, *args, **kwargs)`, with its arguments sorted into lists of arrays.
+
+    Nothing in it changes after it is made, however often `apply` is traced.
 
     Attributes:
-      weights: The path, master and role of each weight.
-      whole_batch: The first argument that has rows.
-      batch: Its arrays.
+      weights: The path, master and role of each weight in `params`.
+      whole_batch: The first argument after `params` that has a batch dimension.
+      batch: The arrays of `whole_batch`.
       rest: All other arrays, the state of NNX objects included.
-      plain: For each of those, whether it is outside those objects.
-      has_objects: Whether there are NNX objects.
-      changes: What the last call set in those.
-      result: Makes the last call's result from arrays.
+      plain: For each array of `rest`, whether it is outside all NNX objects.
+      inputs: The flat inputs: the weights' masters, `batch` and `rest`.
+      has_objects: Whether any argument holds an NNX object or Variable.
     """
 
     def __init__(
@@ -55,12 +74,6 @@ class Arguments:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> None:
-        for name in _RESERVED_KEYWORDS:
-            if name in kwargs:
-                raise ValueError(
-                    f"The keyword {name}= is reserved for value_and_grad: if the function needs "
-                    "that argument, pass it by position, or under another name."
-                )
         self._plan, self._f, self._params, self._keywords = plan, f, params, list(kwargs)
         others = [*args, *kwargs.values()]
         self._graph = Graph([params, *others])
@@ -74,74 +87,84 @@ class Arguments:
         self.weights = [
             NamedLeaf(x.path, x.array, role) for x, role in leaves if role is not Role.STATE
         ]
-        state = [
-            x.array if is_variable(x.box, *_HAS_ROWS) else typed(plan.mesh_info, x.array, jax.P())
-            for x, role in leaves
-            if role is Role.STATE
+        state = [x for x, role in leaves if role is Role.STATE]
+        replicated = [
+            x if is_variable(box, *BATCHED_STATE) else typed(plan.mesh_info, x, jax.P())
+            for _, x, box, _ in state
         ]
-        at = _find_batch(without(others, _is_nnx), plan.batch_dim)
+        at = _find_batch(without(others, is_nnx), plan.batch_dim)
         _, self._rebuild_params = split_arrays(pure)
         self.whole_batch = pure_others[at] if at < len(others) else None
         self.batch, self._rebuild_batch = split_arrays(pure_others[at : at + 1])
         self.rest, self._rebuild_rest = split_arrays(
-            (state, pure_others[:at], pure_others[at + 1 :])
+            (replicated, pure_others[:at], pure_others[at + 1 :])
         )
+        self.inputs = [*(x.array for x in self.weights), *self.batch, *self.rest]
         held = set(map(id, self._graph.arrays()))
-        originals = [x.array for x, role in leaves if role is Role.STATE] + self.rest[len(state) :]
-        self.plain = [id(x) not in held for x in originals]
+        self.plain = [id(x) not in held for x in [x.array for x in state] + self.rest[len(state) :]]
 
-    def __call__(
+    def apply(
         self, weights: Sequence[Any], batch: Sequence[Any], rest: Sequence[Any]
-    ) -> tuple[list[Any], list[Any]]:
-        """The arrays of the result and of the state that `f` has set, and those they replace."""
+    ) -> tuple[tuple[list[Any], list[Any]], OutputInfo]:
+        """Calls `f` on other arrays, such as tracers, and on copies of the user's NNX objects.
+
+        Returns:
+          `((outputs, replaced), info)`: the flat outputs; for each, the input array that it
+          replaces, or `None`; and what the outputs stand for.
+        """
         state, before, after = self._rebuild_rest(rest)
         sources = {True: iter(state), False: iter(weights)}
-        arrays = [next(sources[role is Role.STATE]) for role in self._roles]
-        uncast = {
-            id(x): x.dtype == master.dtype
-            for x, (_, master, role) in zip(weights, self.weights, strict=True)
-            if role in CAST
-        }
-        paths = {id(x): leaf.path for x, leaf in zip(weights, self.weights, strict=True)}
+        params = self._rebuild_params(next(sources[role is Role.STATE]) for role in self._roles)
+        positions = {id(x): i for i, x in enumerate([*weights, *batch, *rest])}
 
-        def dequantized(x: Any) -> Any:
+        def dequantize(x: Any) -> Any:
             if is_int8(x):
-                x = x.dequantize(self._plan.compute_dtype_at(paths[id(x.codes)]))
-                uncast[id(x)] = False
+                position = positions[id(x.codes)]
+                x = x.dequantize(self._plan.compute_dtype_at(self.weights[position].path))
+                positions[id(x)] = position
             return x
 
-        params = jax.tree.map(dequantized, self._rebuild_params(arrays), is_leaf=is_int8)
+        params = jax.tree.map(dequantize, params, is_leaf=is_int8)
         inputs = self._graph.merge([params, *before, *self._rebuild_batch(batch), *after])
-        copies = Graph(inputs)
-        count = len(inputs) - len(self._keywords)
-        out = _call_purely(
-            self._f, inputs[:count], dict(zip(self._keywords, inputs[count:], strict=True))
-        )
+        copies, count = Graph(inputs), len(inputs) - len(self._keywords)
+        kwargs = dict(zip(self._keywords, inputs[count:], strict=True))
+        results, rebuild = split_arrays(_call_purely(self._f, inputs[:count], kwargs))
+        outputs, replaced, mutations = find_mutations(copies, positions, results)
+        return (outputs, replaced), OutputInfo(rebuild, len(results), mutations)
 
-        self._inputs = {"weights": weights, "rest": rest}
-        results, self.result = split_arrays(out)
-        self.changes, self._results = Changes(copies, uncast), len(results)
-        return results + self.changes.arrays, [None] * len(results) + self.changes.replaced
+    def carry_targets(self, info: OutputInfo, is_new: Sequence[bool]) -> list[int | None]:
+        """Finds the flat input that each flat output becomes in the next micro-batch, if any.
 
-    def separate(self, outputs: list[Any]) -> tuple[list[Any], list[Any]]:
-        """A list with an entry for each output, as the part for `result` and that for `update`."""
-        return outputs[: self._results], outputs[self._results :][: len(self.changes.arrays)]
-
-    def targets(self, is_new: Sequence[bool]) -> list[tuple[str, int] | None]:
-        """For each array of the new state, which of `weights` or `rest` it replaces, if any."""
-        places = {id(x): (kind, i) for kind, xs in self._inputs.items() for i, x in enumerate(xs)}
-        pairs = zip(self._inputs["weights"], self.weights, strict=True)
-        trained = {id(x) for x, leaf in pairs if leaf.role is Role.TRAINED}
-        return [
-            None if x is None else places[id(x)] for x in self.changes.to_hand_on(is_new, trained)
-        ]
+        Args:
+          info: From `apply`.
+          is_new: For each flat output, whether it can differ from the array that it replaces.
+        """
+        targets: list[int | None] = [None] * info.returned
+        trained = {i for i, x in enumerate(self.weights) if x.role is Role.TRAINED}
+        for x in info.mutations:
+            if not (x.old and any(is_new[x.new])):
+                targets += [None] * len(is_new[x.new])
+                continue
+            if trained & x.old.keys():
+                raise ValueError(
+                    f"The function changes the trained parameter {x.name}, but all microbatches "
+                    "must see the same one: change it outside the function, or use microbatches=1."
+                )
+            old, new = leaf_types(list(x.old.values())), leaf_types(split_arrays(x.variable)[0])
+            if old != new:
+                raise ValueError(
+                    f"The function changes {x.name} from {old} to {new}, so microbatches cannot "
+                    "hand it on: keep its shape and dtype, or remove it first."
+                )
+            targets += x.old
+        return targets
 
     def batch_of(self, arrays: Sequence[Any]) -> PyTree:
-        """The batch, with other arrays."""
+        """Builds the batch argument around other arrays."""
         return self._rebuild_batch(arrays)[0]
 
     def changed_rest(self, rest: Sequence[Any], change: Callable[..., Any]) -> list[Any]:
-        """`rest`, with `change` applied to the positional arguments after the batch."""
+        """Applies `microbatch_carry` to the positional arguments after the batch, within `rest`."""
         state, before, after = self._rebuild_rest(rest)
         old = tuple(after[: max(0, len(after) - len(self._keywords))])
         new = change(*old)
@@ -152,46 +175,23 @@ class Arguments:
             )
         return split_arrays((state, before, new, after[len(old) :]))[0]
 
-    def unless_failed(self, losses: Sequence[Any], state: Sequence[Any]) -> list[Any]:
-        """`state`, with the old statistics where a loss, or BatchNorm's new one, is not finite.
+    def update(self, mutations: Sequence[Mutation], state: Sequence[list[Any]]) -> None:
+        """Writes the new arrays of each mutation to the user's own NNX objects.
 
-        Counts go on, so that the next step draws other random numbers. So do logs and caches.
+        A Variable whose array is `None` was set to the value that it had, and is left alone.
         """
-        if all(x is None for x in state):
-            return list(state)
-        is_finite = all_finite([x for x in losses if jnp.ndim(x) == 0 and is_inexact(x)])
-        sources = {"weights": [x.array for x in self.weights], "rest": self.rest}
-        olds = {
-            id(x): y for k, xs in self._inputs.items() for x, y in zip(xs, sources[k], strict=True)
-        }
-
-        def chosen(new: Any, replaced: Any, owner: Any) -> Any:
-            old = None if new is None or replaced is None else olds[id(replaced)]
-            if old is None or not is_inexact(new) or leaf_types(old) != leaf_types(new):
-                return new
-            if is_variable(owner, *_HAS_ROWS) or isinstance(owner, nnx().metrics.MetricState):
-                return new
-            is_sound = is_finite & all_finite([new] if is_variable(owner, "BatchStat") else [])
-            return jnp.where(
-                is_sound, new, typed(self._plan.mesh_info, old, jax.typeof(new).sharding.spec)
-            )
-
-        return list(map(chosen, state, self.changes.replaced, self.changes.owners))
-
-    def update(self, state: Sequence[Any]) -> None:
-        """Makes the function's changes in the user's NNX objects."""
-
-        def placed(path: Path, new: Any) -> Any:
+        changes = {}
+        for (path, variable, *_), arrays in zip(mutations, state, strict=True):
+            if any(x is None for x in arrays):
+                continue
             name = self._boxes.get(id(self._graph.variable(path)))
-            if name is None or is_variable(new, *_HAS_ROWS):
-                return new
-            arrays, rebuild = split_arrays(new)
-            return rebuild(self._placed(name, x) for x in arrays)
-
-        self._graph.update({path: placed(path, x) for path, x in self.changes.variables(state)})
+            if name is not None and not is_variable(variable, *BATCHED_STATE):
+                arrays = [self._shard(name, x) for x in arrays]
+            changes[path] = split_arrays(variable)[1](arrays)
+        self._graph.update(changes)
 
     def gradients(self, trained: Sequence[jax.Array]) -> PyTree:
-        """The parameters' tree with these gradients.
+        """Builds the tree of gradients that the user gets, from those of the trained leaves.
 
         A frozen leaf gets zeros, and one that can have no gradient `None`. An NNX module becomes
         the state of its trained Variables, as in `nnx.grad`.
@@ -201,26 +201,38 @@ class Arguments:
             next(remaining) if x is Role.TRAINED else None for x in self._roles
         )
 
-        def finished(original: Any, gradient: Any) -> Any:
+        def fill(original: Any, gradient: Any) -> Any:
             if is_node(original):
                 return nnx().filter_state(gradient, lambda _, x: bool(named_arrays(x)))
             if gradient is None and is_inexact(original):
                 return jnp.zeros_like(original)
             return gradient if is_array(gradient) else None
 
-        tree = jax.tree.map(finished, self._params, found, is_leaf=is_node)
-        return split_arrays(tree)[1](self._placed(path, x) for path, x in named_arrays(tree))
+        return map_arrays(self._shard, jax.tree.map(fill, self._params, found, is_leaf=is_node))
 
-    def _placed(self, path: str, x: jax.Array) -> jax.Array:
+    def _shard(self, path: str, x: jax.Array) -> jax.Array:
         return constrained(self._plan.mesh_info, x, self._plan.layout(path, x).spec)
 
+    # The interface that `microbatches.tracing` is leaving.
+    def __call__(self, *arguments: Any) -> Any:
+        out, self.last = self.apply(*arguments)
+        self.result = self.last.rebuild
+        return out
 
-def _is_nnx(x: Any) -> bool:
-    return is_node(x) or is_variable(x)
+    def separate(self, outputs: list[Any]) -> Any:
+        ends = [self.last.returned, *(x.new.stop for x in self.last.mutations)]
+        return outputs[: ends[0]], outputs[ends[0] : ends[-1]]
+
+    def targets(self, is_new: Any) -> Any:
+        n, first = self.last.returned, len(self.inputs) - len(self.rest)
+        return [
+            None if i is None else ("weights", i) if i < len(self.weights) else ("rest", i - first)
+            for i in self.carry_targets(self.last, [True] * n + is_new)[n:]
+        ]
 
 
 def _find_batch(arguments: list[Any], batch_dim: int) -> int:
-    """The position of the first argument with rows."""
+    """Returns the position of the first argument with a batch dimension, or else their number."""
     for position, argument in enumerate(arguments):
         if any(batch_dim_of(x, batch_dim) is not None for _, x in named_arrays(argument)):
             return position
@@ -230,12 +242,9 @@ def _find_batch(arguments: list[Any], batch_dim: int) -> int:
 def _call_purely(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Calls `f`, and raises if it changes a plain argument: that is a copy, so it would be lost."""
 
-    def kept_apart(x: Any) -> bool:
-        # Equinox's state cannot be read again once it has been used.
-        return _is_nnx(x) or is_equinox(x)
-
     def arrays() -> list[tuple[str, Any]]:
-        return named_arrays(without((args, kwargs), kept_apart))
+        # Equinox's state cannot be read again once it has been used.
+        return named_arrays(without((args, kwargs), lambda x: is_nnx(x) or is_equinox(x)))
 
     before = dict(arrays())
     out = f(*args, **kwargs)

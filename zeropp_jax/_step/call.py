@@ -1,4 +1,4 @@
-"""One call of a user's function under a plan."""
+"""Prepares one call of a user's function: flattens it, traces it, and routes each weight."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
@@ -9,94 +9,95 @@ import jax.numpy as jnp
 from jax import lax
 
 from zeropp_jax._interpreter import Casts, Program, Trace
-from zeropp_jax._params import weight_copy
+from zeropp_jax._optim.loss_scale import all_finite
+from zeropp_jax._params.weight_copy import WeightCopy, as_if_copied
 from zeropp_jax._plan import Plan
-from zeropp_jax._pytree.trainable import Role
-from zeropp_jax._pytree.tree import batch_dim_of
-from zeropp_jax._sharding.explicit_axes import constrained, is_explicit
-from zeropp_jax._step.arguments import Arguments
+from zeropp_jax._pytree.flax_boxes import is_variable, nnx
+from zeropp_jax._pytree.nnx_mutations import Mutation
+from zeropp_jax._pytree.trainable import CAST, Role
+from zeropp_jax._pytree.tree import is_inexact, leaf_types, trace_with_aux
+from zeropp_jax._sharding.explicit_axes import constrained, is_explicit, typed
+from zeropp_jax._step.arguments import BATCHED_STATE, Arguments, OutputInfo
 from zeropp_jax._step.leaves import Leaf, is_rounded, kept_in_float32, leaves_of, routed, type_of
 from zeropp_jax._step.microbatches import Microbatch, Microbatches
 from zeropp_jax._weights.accumulator import GradAccumulator
 from zeropp_jax._weights.weight import Weight
 
+State = list[list[Any]]  # The new arrays of each NNX Variable that a function has set.
 
-class Call:
-    """`f(params, *args, **kwargs)`, with a route for each weight.
+
+@dataclasses.dataclass(frozen=True)
+class PreparedCall:
+    """A call of a user's function that is ready to run under a plan. `prepare_call` makes one.
 
     Attributes:
       plan: The plan.
+      arguments: The function and its arguments, flattened.
       microbatches: How the batch is to be split.
-      microbatch: `f` of one part, if a loop runs over them.
-      arguments: The arguments, taken apart.
-      leaves: The weights among the parameters.
-      program: `f` of one micro-batch, traced. `None` if it can simply be called.
+      leaves: The weights among the parameters, with their routes.
+      microbatch: The function of one micro-batch, if a loop runs over several.
+      program: The traced function. `None` if it can simply be called, as on one device.
+      info: What the outputs of `program` stand for.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        f: Callable[..., Any],
-        trainable: Any,
-        params: Any,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        microbatches: Microbatches,
-    ) -> None:
-        self.plan, self.microbatches, kwargs = plan, microbatches, dict(kwargs)
-        copy = kwargs.pop("weight_copy", None)
-        self.arguments = given = Arguments(plan, f, trainable, params, args, kwargs)
-        self.leaves = leaves_of(plan, given.weights, copy)
-        self.microbatch: Microbatch | None = None
-        if microbatches.count > 1 or microbatches.carry:
-            self.microbatch = Microbatch(plan, given, self._types(), microbatches)
-        self.program = program = self._trace()
-        if program is None:
-            return
-        refreshed = copy is not None and copy._refreshed
-        lossless = plan.is_noop or not (plan.weight_codec or refreshed)
-        _, exact = given.separate([lossless or x for x in program.from_masters])
-        given.changes.refuse_rounded(given.separate(program.is_new)[1], exact)
-        if plan.is_noop:
-            pairs = zip(self.leaves, program.usages, strict=True)
-            self.leaves = [dataclasses.replace(x, usage=usage) for x, usage in pairs]
-        else:
-            accumulating = self.microbatch is not None
-            self.leaves = routed(plan, self.leaves, program.usages, accumulating=accumulating)
-
-    @property
-    def uneven_rows(self) -> int | None:
-        """The number of the batch's rows, if the devices cannot share them equally."""
-        dims = ((x, batch_dim_of(x, self.plan.batch_dim)) for x in self.arguments.batch)
-        sizes = [(x.size, x.shape[dim]) for x, dim in dims if dim is not None]
-        return (
-            max(sizes)[1] if sizes and all(n % self.plan.mesh_info.size for _, n in sizes) else None
-        )
+    plan: Plan
+    arguments: Arguments
+    microbatches: Microbatches
+    leaves: list[Leaf]
+    microbatch: Microbatch | None = None
+    program: Program | None = None
+    info: OutputInfo | None = None
 
     @property
     def trained(self) -> list[Any]:
-        """What gradients are taken of: not float16, in which unscaled ones would underflow."""
+        """The arrays to differentiate by. None is float16, where unscaled gradients underflow."""
         arrays = (leaf.array for leaf in self.leaves if leaf.role is Role.TRAINED)
         return [x.astype(jnp.float32) if x.dtype == jnp.float16 else x for x in arrays]
 
-    def run(self, trained: Sequence[Any]) -> tuple[Any, list[jax.Array]]:
-        """The result with these trained masters, and the state for `arguments.update`."""
+    def run(self, trained: Sequence[Any]) -> tuple[Any, State]:
+        """Runs the function on the whole batch. Returns its result, and the state for `update`."""
         given, masters = self.arguments, self.masters(trained)
-        if self.program:
-            weights = self.weights(enumerate(masters))
-            results = self.program.evaluate(weights, given.batch, given.rest, GradAccumulator())
-            results = self.program.typed(results, masters)
-        else:
-            dtypes = (x.dtype for x in self._types())
-            cast = [
-                x if x.dtype == to else x.astype(to) for x, to in zip(masters, dtypes, strict=True)
-            ]
-            results, _ = given(cast, given.batch, given.rest)
-        results, state = given.separate(results)
-        return given.result(results), given.unless_failed(results[:1], state)
+        if self.program is None:
+            pairs = zip(masters, self.weight_types(), strict=True)
+            cast = [x if x.dtype == to.dtype else x.astype(to.dtype) for x, to in pairs]
+            (outputs, _), info = given.apply(cast, given.batch, given.rest)
+            return info.rebuild(outputs), []
+        weights = self.weights(enumerate(masters))
+        outputs = self.program.evaluate(weights, given.batch, given.rest, GradAccumulator())
+        return self.unflatten(self.program.typed(outputs, masters))
+
+    def unflatten(self, outputs: list[Any], loss: Any = None) -> tuple[Any, State]:
+        """Splits the program's outputs into the function's result and the state for `update`.
+
+        Statistics keep their old values if the loss, which is by default the first result, is not
+        finite. So does a BatchNorm statistic that is not finite itself. Counters still advance, so
+        that the next step draws other random numbers, and so do metrics and caches.
+        """
+        assert self.info is not None
+        first = outputs[: min(self.info.returned, 1)] if loss is None else [loss]
+        losses = [x for x in first if jnp.ndim(x) == 0 and is_inexact(x)]
+
+        def state(x: Mutation) -> list[Any]:
+            olds, news = [self.arguments.inputs[i] for i in x.old], outputs[x.new]
+            if len(olds) != 1 or leaf_types(olds) != leaf_types(news) or not is_inexact(olds[0]):
+                return news
+            if is_variable(x.variable, *BATCHED_STATE) or isinstance(
+                x.variable, nnx().metrics.MetricState
+            ):
+                return news
+            finite = all_finite(losses + news if is_variable(x.variable, "BatchStat") else losses)
+            old = typed(self.plan.mesh_info, olds[0], jax.typeof(news[0]).sharding.spec)
+            return [jnp.where(finite, news[0], old)]
+
+        return self.info.rebuild(outputs), list(map(state, self.info.mutations))
+
+    def update(self, state: State) -> None:
+        """Makes the function's changes in the user's NNX objects, outside all transformations."""
+        if self.info:
+            self.arguments.update(self.info.mutations, state)
 
     def masters(self, trained: Sequence[Any]) -> list[jax.Array]:
-        """For each leaf, the array that gradients go to, or that a frozen one is read from."""
+        """Returns for each leaf the array that gets its gradient, or if it is frozen, its value."""
         remaining = iter(trained)
 
         def master(leaf: Leaf) -> jax.Array:
@@ -105,7 +106,7 @@ class Call:
             else:
                 x = lax.stop_gradient(leaf.copy if leaf.is_replaced else leaf.array)
             if leaf.twin and leaf.copy is None:
-                x = weight_copy.as_if_copied(self.plan, leaf.path, x)
+                x = as_if_copied(self.plan, leaf.path, x)
             if self.plan.is_noop:
                 return x if isinstance(x, jax.Array) else jnp.asarray(x)
             return constrained(self.plan.mesh_info, x, leaf.layout.spec)
@@ -113,33 +114,108 @@ class Call:
         return list(map(master, self.leaves))
 
     def weights(self, masters: Iterable[tuple[int, jax.Array]]) -> list[Weight]:
-        """The weights for these masters, each given with its leaf's position."""
+        """Makes the program's weights from masters, each given with its position in `leaves`."""
         assert self.program is not None
         leaves = ((i, master, self.leaves[i]) for i, master in masters)
         return self.program.weights({i: (m, x.route, x.timing, x.copy) for i, m, x in leaves})
 
-    def program_of(self, trace: Trace) -> Program:
-        plan = self.plan
-        return Program(plan.mesh_info, trace, *self._arguments(), plan.batch_dim, plan.is_noop)
-
-    def _arguments(self) -> tuple[list[Any], list[Any], list[Any]]:
-        """Those of the traced function, or their types."""
-        if self.microbatch is None:
-            return self._types(), self.arguments.batch, self.arguments.rest
-        batch, rest = self.microbatch.arguments()
-        return self._types(), batch, rest + self.microbatch.extras()
-
-    def _types(self) -> list[jax.ShapeDtypeStruct]:
+    def weight_types(self) -> list[jax.ShapeDtypeStruct]:
+        """Returns the type in which the function sees each weight."""
         return [type_of(self.plan, leaf) for leaf in self.leaves]
 
-    def _trace(self) -> Program | None:
-        plan, given, part = self.plan, self.arguments, self.microbatch
-        rounds_frozen = any(x.role is Role.FROZEN and is_rounded(plan, x) for x in self.leaves)
-        is_plain = not (part or rounds_frozen or given.has_objects or is_explicit(plan.mesh_info))
-        if plan.is_noop and is_plain:
-            return None
-        trace = part.trace if part else Trace.of(plan.mesh_info, given, *self._arguments())
-        if rounds_frozen and (kept := kept_in_float32(plan, self.leaves, trace)):
-            self.leaves = [kept.get(i, leaf) for i, leaf in enumerate(self.leaves)]
-            trace = Casts(trace, kept).retraced(plan.mesh_info, *self._arguments())
-        return self.program_of(trace)
+    def input_types(self) -> tuple[list[Any], list[Any], list[Any]]:
+        """Returns the weights, batch and rest that the function is traced with."""
+        if self.microbatch is None:
+            return self.weight_types(), self.arguments.batch, self.arguments.rest
+        batch, rest = self.microbatch.arguments()
+        return self.weight_types(), batch, rest + self.microbatch.extras()
+
+    def program_of(self, trace: Trace) -> Program:
+        """Analyses a trace that takes this call's inputs."""
+        plan = self.plan
+        return Program(plan.mesh_info, trace, *self.input_types(), plan.batch_dim, plan.is_noop)
+
+
+def prepare_call(
+    plan: Plan,
+    f: Callable[..., Any],
+    trainable: Any,
+    params: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    microbatches: Microbatches,
+    weight_copy: WeightCopy | None,
+) -> PreparedCall:
+    """Traces `f(params, *args, **kwargs)`, and chooses how each weight is communicated."""
+    arguments = Arguments(plan, f, trainable, params, args, kwargs)
+    call = PreparedCall(
+        plan, arguments, microbatches, leaves_of(plan, arguments.weights, weight_copy)
+    )
+    is_looped = microbatches.count > 1 or microbatches.carry
+    needs_trace = is_looped or arguments.has_objects or is_explicit(plan.mesh_info)
+    if plan.is_noop and not (needs_trace or _rounds_frozen(call)):
+        return call
+    call, trace = _trace_microbatch(call) if is_looped else _trace_whole_batch(call)
+    call = _analyse(call, trace)
+    _check_masters_are_not_rounded(call, weight_copy)
+    return _route(call)
+
+
+def Call(*args: Any) -> Any:  # The name that `_report.build` is leaving.
+    kwargs = dict(args[5])
+    return prepare_call(*args[:5], kwargs, args[6], kwargs.pop("weight_copy", None))
+
+
+def _trace_whole_batch(call: PreparedCall) -> tuple[PreparedCall, Trace]:
+    trace, info = trace_with_aux(
+        call.arguments.apply, lambda f: Trace.of(call.plan.mesh_info, f, *call.input_types())
+    )
+    return dataclasses.replace(call, info=info), trace
+
+
+def _trace_microbatch(call: PreparedCall) -> tuple[PreparedCall, Trace]:
+    part = Microbatch(call.plan, call.arguments, call.weight_types(), call.microbatches)
+    info = getattr(part, "info", None) or call.arguments.last
+    return dataclasses.replace(call, microbatch=part, info=info), part.trace
+
+
+def _rounds_frozen(call: PreparedCall) -> bool:
+    return any(x.role is Role.FROZEN and is_rounded(call.plan, x) for x in call.leaves)
+
+
+def _analyse(call: PreparedCall, trace: Trace) -> PreparedCall:
+    """Adds the program. Frozen leaves that the function casts back to float32 are not rounded."""
+    if _rounds_frozen(call) and (kept := kept_in_float32(call.plan, call.leaves, trace)):
+        call = dataclasses.replace(call, leaves=[kept.get(i, x) for i, x in enumerate(call.leaves)])
+        trace = Casts(trace, kept).retraced(call.plan.mesh_info, *call.input_types())
+    return dataclasses.replace(call, program=call.program_of(trace))
+
+
+def _check_masters_are_not_rounded(call: PreparedCall, weight_copy: WeightCopy | None) -> None:
+    """Raises if the function sets a parameter to a value made from a cast or quantized copy."""
+    plan, program, info = call.plan, call.program, call.info
+    assert program is not None
+    assert info is not None
+    lossy = not plan.is_noop and (plan.weight_codec or (weight_copy and weight_copy._refreshed))
+    for x in info.mutations:
+        olds = [(call.leaves[i], old) for i, old in x.old.items() if i < len(call.leaves)]
+        is_cast = any(old.dtype != jax.typeof(leaf.array).dtype for leaf, old in olds)
+        is_lossy = lossy and any(leaf.role in CAST for leaf, _ in olds)
+        if any(program.is_new[x.new]) and (
+            is_cast or (is_lossy and not all(program.from_masters[x.new]))
+        ):
+            raise ValueError(
+                f"The wrapped function changed the parameter {x.name}, of which it has only a "
+                "rounded copy, so that would round the master. Change it outside the function, "
+                "or use compute_dtype=None and, if that is not enough, quantized_weights=False."
+            )
+
+
+def _route(call: PreparedCall) -> PreparedCall:
+    assert call.program is not None
+    usages = call.program.usages
+    if call.plan.is_noop:
+        leaves = [dataclasses.replace(x, usage=y) for x, y in zip(call.leaves, usages, strict=True)]
+    else:
+        leaves = routed(call.plan, call.leaves, usages, accumulating=call.microbatch is not None)
+    return dataclasses.replace(call, leaves=leaves)

@@ -1,7 +1,8 @@
-"""The loop over micro-batches.
+"""Takes the gradients of a prepared call, over the whole batch or in a loop over micro-batches.
 
-Values and sinks are made before it, and the sinks are emptied after it. Only the hops above their
-levels run at every turn, which a loop of the user's own could not arrange.
+Compute weights and gradient sinks are made before that loop, and the sinks are reduced to the
+masters after it. An iteration thus runs only the hops above their levels, which a user's own loop
+around `value_and_grad` could not arrange.
 """
 
 import functools
@@ -14,12 +15,13 @@ from jax import lax
 
 from zeropp_jax._pytree.trainable import Role
 from zeropp_jax._sharding.explicit_axes import automatic, typed, untyped
-from zeropp_jax._step.call import Call
-from zeropp_jax._step.microbatches import Count, Microbatches, fold
+from zeropp_jax._step.call import PreparedCall, State
+from zeropp_jax._step.microbatches import Count, fold
 from zeropp_jax._weights.accumulator import GradAccumulator, weighted
 from zeropp_jax._weights.weight import Weight
 
-Differentiated = tuple[jax.Array, Any, list[Any], list[jax.Array]]
+Differentiated = tuple[jax.Array, Any, State, list[jax.Array]]
+Carried = dict[int, jax.Array]  # The flat inputs that one micro-batch hands on, by position.
 _REDUCTIONS: dict[str, Callable[..., jax.Array]] = {
     "reduce_and": jnp.all,
     "reduce_max": jnp.max,
@@ -30,18 +32,24 @@ _REDUCTIONS: dict[str, Callable[..., jax.Array]] = {
 
 
 def differentiate(
-    call: Call, loss_of: Callable[[Any], Any], scale: jax.Array | None = None
+    call: PreparedCall, loss_of: Callable[[Any], Any], scale: jax.Array | None = None
 ) -> Differentiated:
-    """The loss, the function's result, its new state and the trained leaves' gradients.
+    """Runs the forward and the backward pass of a call.
 
-    With micro-batches the result is stacked. The backward pass and its traffic are multiplied by
-    `scale`, which the results do not show.
+    Args:
+      call: The call.
+      loss_of: Picks the loss out of the function's result.
+      scale: The loss scale. It multiplies the backward pass and what that sends, but no result.
+
+    Returns:
+      The loss; the function's result, stacked if there are micro-batches; the state for
+      `call.update`; and the gradient of each trained leaf.
     """
     if call.microbatch:
         if scale is not None and call.microbatches.weight:
             # A row's part in the backward pass is then as large as it is in a whole batch.
             scale = scale / call.microbatches.count
-        value, out, state, gradients = _Loop(call, loss_of, scale).run()
+        value, out, state, gradients = _MicrobatchLoop(call, loss_of, scale).run()
     else:
 
         def loss(trained: list[jax.Array]) -> tuple[jax.Array, Any]:
@@ -55,62 +63,72 @@ def differentiate(
     return value, out, state, gradients
 
 
-class _Loop:
-    def __init__(self, call: Call, loss_of: Callable[[Any], Any], scale: jax.Array | None) -> None:
-        assert call.program is not None
-        assert call.microbatch is not None
+class _MicrobatchLoop:
+    """Accumulates gradients in a `scan` over micro-batches. All of it runs on Auto axes."""
+
+    def __init__(
+        self, call: PreparedCall, loss_of: Callable[[Any], Any], scale: jax.Array | None
+    ) -> None:
+        assert call.program and call.microbatch and call.info  # noqa: PT018
         self._call, self._loss_of, self._mesh_info = call, loss_of, call.plan.mesh_info
-        self._program, self._part, self._arguments = call.program, call.microbatch, call.arguments
-        self._options: Microbatches = call.microbatches
+        self._program, self._part, self._info = call.program, call.microbatch, call.info
         self._scale = 1 if scale is None else untyped(self._mesh_info, scale)
-        self._trained = [i for i, x in enumerate(call.leaves) if x.role is Role.TRAINED]
-        arrays = [*call.arguments.batch, *call.arguments.rest]
-        stacks = list(map(self._part.split.cut, arrays, self._part.dims))
-        self._turns = jnp.arange(self._options.count, dtype=jnp.int32), stacks
+        self._arrays = [
+            untyped(self._mesh_info, x) for x in call.arguments.inputs[len(call.leaves) :]
+        ]
+        stacks = list(map(self._part.split.cut, self._arrays, self._part.dims))
+        self._microbatches = jnp.arange(call.microbatches.count, dtype=jnp.int32), stacks
+        first = {"weights": 0, "rest": len(call.leaves) + len(call.arguments.batch)}
+        self._targets = [
+            first[x[0]] + x[1] if isinstance(x, tuple) else x for x in self._part.targets
+        ]
 
     def run(self) -> Differentiated:
-        call, mesh_info, arguments = self._call, self._mesh_info, self._arguments
-        sinks, empty, weights = jax.vjp(self._prepare, call.trained, has_aux=True)
+        call, mesh_info, targets = self._call, self._mesh_info, self._targets
+        (masters, sinks), reduce, weights = jax.vjp(self._prepare, call.trained, has_aux=True)
         with automatic(mesh_info):
-            targets = filter(None, self._part.targets)
-            start = {
-                (kind, i): weights[i].master
-                if kind == "weights"
-                else untyped(mesh_info, arguments.rest[i])
-                for kind, i in targets
-            }
+            inputs = [*(x.master for x in weights), *self._arrays]
+            start = {i: inputs[i] for i in targets if i is not None}
             counts = [jnp.zeros(x.shape.shape, x.shape.dtype) for x in self._part.totals]
             for count in self._part.counts:
-                counts = self._counted(count, weights, start, counts)
+                counts = self._count(count, weights, start, counts)
             shares = self._shares()
-            (totals, changed), (losses, outputs) = lax.scan(
-                functools.partial(self._turn, weights, counts),
-                (self._zeros(weights), start),
-                (self._turns, shares),
+            zeros = {i: self._zeros(i, x) for i, x in masters.items()}
+            (totals, carried), (losses, stacks) = lax.scan(
+                functools.partial(self._iteration, weights, counts),
+                ((zeros, sinks), start),
+                (self._microbatches, shares),
             )
-            totals = jax.tree.map(lambda total, x: total.astype(x.dtype), totals, sinks)
+            totals = jax.tree.map(lambda total, x: total.astype(x.dtype), totals, (masters, sinks))
             wide = jnp.promote_types(losses.dtype, jnp.float32)
             loss = weighted(shares, losses.astype(wide)).sum().astype(losses.dtype)
-        (gradients,) = empty(totals)
+        (gradients,) = reduce(totals)
 
-        stacked = {i for i, x in enumerate(outputs) if x is not None}
-        outputs = [
-            changed[x] if x else new for x, new in zip(self._part.targets, outputs, strict=True)
-        ]
-        results, state = arguments.separate(
-            self._program.typed(outputs, call.masters(call.trained), stacked)
-        )
+        stacked = {i for i, x in enumerate(stacks) if x is not None}
+        outputs = [x if i is None else carried[i] for i, x in zip(targets, stacks, strict=True)]
+        outputs = self._program.typed(outputs, call.masters(call.trained), stacked)
         loss = typed(mesh_info, loss, jax.P())
-        return loss, arguments.result(results), arguments.unless_failed([loss], state), gradients
+        return loss, *call.unflatten(outputs, loss), gradients
+
+    def _prepare(self, trained: list[jax.Array]) -> tuple[Any, list[Weight]]:
+        """Makes the weights. The trained ones' masters and sinks are what gradients flow to."""
+        weights = self._call.weights(enumerate(self._call.masters(trained)))
+        positions = [i for i, x in enumerate(self._call.leaves) if x.role is Role.TRAINED]
+        sinks = {i: weights[i].sink for i in positions if weights[i].sink is not None}
+        return ({i: weights[i].master for i in positions}, sinks), weights
+
+    def _zeros(self, position: int, master: jax.Array) -> jax.Array:
+        zeros = jnp.zeros(master.shape, jnp.promote_types(master.dtype, jnp.float32))
+        return self._mesh_info.constrain(zeros, self._call.leaves[position].layout.spec)
 
     def _shares(self) -> jax.Array:
-        """What each micro-batch's loss is multiplied by. Without any weight, all count the same."""
-        weight, count = self._options.weight, self._options.count
+        """Returns each micro-batch's factor in the loss. If all weigh 0, they count alike."""
+        weight, count = self._call.microbatches.weight, self._call.microbatches.count
         if weight is None:
             return jnp.ones(count)
 
-        def weigh(turn: Any) -> jax.Array:
-            found = weight(self._arguments.batch_of(self._inputs({}, turn, [])[0]))
+        def weigh(microbatch: Any) -> jax.Array:
+            found = weight(self._call.arguments.batch_of(self._inputs({}, microbatch, [])[0]))
             if not jnp.isscalar(found):
                 raise ValueError(
                     f"microbatch_weight returned {jax.tree.map(jnp.shape, found)} as its shape: "
@@ -118,78 +136,59 @@ class _Loop:
                 )
             return jnp.asarray(found, float)
 
-        weights = jax.vmap(weigh)(self._turns)
+        weights = jax.vmap(weigh)(self._microbatches)
         return jnp.where(weights.any(), weights / weights.sum(), 1 / count)
 
-    def _inputs(self, changed: Any, turn: Any, counts: list[Any]) -> tuple[list[Any], list[Any]]:
-        """A micro-batch's batch and rest."""
-        (index, parts), given, arrays = turn, self._arguments, []
-        originals = enumerate([*given.batch, *given.rest], -len(given.batch))
-        for (i, x), part, is_key in zip(originals, parts, self._part.is_key, strict=True):
-            x = changed.get(("rest", i), untyped(self._mesh_info, x)) if part is None else part
+    def _inputs(self, carried: Carried, microbatch: Any, counts: Any) -> tuple[list[Any], ...]:
+        """Returns the batch and the rest that the program takes for one micro-batch."""
+        (index, parts), arrays, size = microbatch, [], len(self._call.arguments.batch)
+        wholes = enumerate(self._arrays, len(self._call.leaves))
+        for (i, whole), part, is_key in zip(wholes, parts, self._part.is_key, strict=True):
+            x = carried.get(i, whole) if part is None else part
             arrays.append(fold(x, index) if is_key else x)
-        return arrays[: len(given.batch)], [*arrays[len(given.batch) :], index, *counts]
+        return arrays[:size], [*arrays[size:], index, *counts]
 
-    def _handed_on(self, changed: Any, outputs: list[Any]) -> Any:
-        pairs = zip(self._part.targets, outputs, strict=False)
-        return changed | {target: x for target, x in pairs if target and x is not None}
+    def _carry(self, carried: Carried, outputs: list[Any]) -> Carried:
+        pairs = zip(self._targets, outputs, strict=False)
+        return carried | {i: x for i, x in pairs if i is not None and x is not None}
 
-    def _counted(
-        self, count: Count, weights: list[Weight], start: Any, counts: list[Any]
-    ) -> list[Any]:
-        """`counts`, with the ones that a pass over all micro-batches finds."""
+    def _count(self, count: Count, weights: list[Weight], start: Carried, counts: Any) -> list[Any]:
+        """Fills in some of `counts`, such as the number of tokens, by a pass over the batch."""
         program = self._call.program_of(count.trace)
 
-        def turn(changed: Any, turn: Any) -> tuple[Any, dict[int, jax.Array]]:
-            outputs = program.evaluate(
-                weights, *self._inputs(changed, turn, counts), GradAccumulator()
-            )
-            return self._handed_on(changed, outputs), {
-                i: outputs[x] for i, x in count.totals.items()
-            }
+        def iteration(carried: Carried, microbatch: Any) -> tuple[Carried, dict[int, jax.Array]]:
+            batch, rest = self._inputs(carried, microbatch, counts)
+            outputs = program.evaluate(weights, batch, rest, GradAccumulator())
+            return self._carry(carried, outputs), {i: outputs[x] for i, x in count.totals.items()}
 
-        _, parts = lax.scan(turn, start, self._turns)
+        _, parts = lax.scan(iteration, start, self._microbatches)
         return [
             _REDUCTIONS[total.reduction](parts[i], axis=0).astype(x.dtype) if i in parts else x
             for i, (x, total) in enumerate(zip(counts, self._part.totals, strict=True))
         ]
 
-    def _prepare(self, trained: list[jax.Array]) -> tuple[Any, list[Weight]]:
-        """The weights, and the parts of them that gradients reach."""
-        masters = self._call.masters(trained)
-        weights = self._call.weights(enumerate(masters))
-        sinks = {i: weights[i].sink for i in self._trained if weights[i].sink is not None}
-        return ({i: weights[i].master for i in self._trained}, sinks), weights
+    def _iteration(self, weights: list[Weight], counts: Any, carry: Any, xs: Any) -> Any:
+        """Adds one micro-batch's gradients to the totals.
 
-    def _zeros(self, weights: list[Weight]) -> Any:
-        masters, sinks = {}, {}
-        for i in self._trained:
-            master, sink = weights[i].master, weights[i].sink
-            zeros = jnp.zeros(master.shape, jnp.promote_types(master.dtype, jnp.float32))
-            masters[i] = self._mesh_info.constrain(zeros, self._call.leaves[i].layout.spec)
-            if sink is not None:
-                sinks[i] = sink
-        return masters, sinks
-
-    def _turn(
-        self, weights: list[Weight], counts: Any, carry: Any, entries: Any
-    ) -> tuple[Any, Any]:
-        (totals, changed), (turn, share), arguments = carry, entries, self._arguments
-        batch, rest = self._inputs(changed, turn, counts)
-        changing = {i: x for (kind, i), x in changed.items() if kind == "weights"}
-        remade = dict(zip(changing, self._call.weights(changing.items()), strict=True))
+        The totals pass through the forward pass, and seed their own cotangent. The backward pass
+        then adds to them in place, and never holds a second copy of a stack's gradient.
+        """
+        (totals, carried), (microbatch, share) = carry, xs
+        batch, rest = self._inputs(carried, microbatch, counts)
+        changed = {i: x for i, x in carried.items() if i < len(weights)}
+        remade = dict(zip(changed, self._call.weights(changed.items()), strict=True))
         weights = [remade.get(i, weight) for i, weight in enumerate(weights)]
 
         def forward(totals: Any) -> tuple[Any, list[Any]]:
             accumulator = GradAccumulator(dict(totals[0]), dict(totals[1]), share)
             outputs = self._program.evaluate(accumulator.watch(weights), batch, rest, accumulator)
-            _scalar(self._loss_of(arguments.result(arguments.separate(outputs)[0])))
+            _scalar(self._loss_of(self._info.rebuild(outputs)))
             return (outputs[self._part.loss], (accumulator.masters, accumulator.sinks)), outputs
 
         (loss, _), backward, outputs = jax.vjp(forward, totals, has_aux=True)
         (totals,) = backward((jnp.full_like(loss, self._scale), totals))
-        added = [None if x else new for x, new in zip(self._part.targets, outputs, strict=False)]
-        return (totals, self._handed_on(changed, outputs)), (loss, added)
+        stacked = [x if i is None else None for i, x in zip(self._targets, outputs, strict=False)]
+        return (totals, self._carry(carried, outputs)), (loss, stacked)
 
 
 def _scalar(loss: Any) -> jax.Array:

@@ -1,7 +1,7 @@
-"""Turns a user's function into one that runs under a plan."""
+"""Implements `Zero.wrap` and `Zero.value_and_grad`, and warns of fallbacks in the user's loss."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,28 +11,35 @@ from zeropp_jax._interpreter import Fallback
 from zeropp_jax._jaxpr import checkify
 from zeropp_jax._optim import gradient_notes
 from zeropp_jax._optim.loss_scale import check_scale
-from zeropp_jax._plan import Name, Plan
+from zeropp_jax._plan import Plan
 from zeropp_jax._pytree.trainable import Role
-from zeropp_jax._pytree.tree import PyTree
-from zeropp_jax._step.call import Call, Leaf
+from zeropp_jax._pytree.tree import PyTree, batch_dim_of
+from zeropp_jax._step.call import PreparedCall, prepare_call
 from zeropp_jax._step.gradients import differentiate
+from zeropp_jax._step.leaves import Leaf
 from zeropp_jax._step.microbatches import Microbatches
 from zeropp_jax._step.routing import is_small
 
 
 def wrap(plan: Plan, f: Callable[..., Any], trainable: Any) -> Callable[..., Any]:
+    """Returns a function that computes what `f` does, and all-gathers weights as the plan says."""
+
     @functools.wraps(f)
-    def wrapped(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
-        call = Call(plan, f, trainable, params, args, kwargs, Microbatches())
-        tell, trained = functools.partial(_announce_fallbacks, call), call.trained
-        if call.uneven_rows:  # To evaluate a prompt or a last batch, that costs no traffic.
-            trained = _on_backward(tell, trained)
+    def wrapped(params: PyTree, /, *args: Any, weight_copy: Any = None, **kwargs: Any) -> Any:
+        if "loss_scale" in kwargs:
+            raise ValueError(
+                "The keyword loss_scale= is reserved for value_and_grad: if the function needs "
+                "that argument, pass it by position, or under another name."
+            )
+        call = prepare_call(plan, f, trainable, params, args, kwargs, Microbatches(), weight_copy)
+        trained = call.trained
+        if _uneven_batch_size(call):  # Such a batch costs traffic only in a backward pass.
+            trained = _on_backward(lambda: _announce_fallbacks(call), trained)
         else:
-            tell()
+            _announce_fallbacks(call)
         out, state = checkify.run(lambda: call.run(trained), differentiable=True)
-        call.arguments.update(state)
-        gradient_notes.note_frozen(plan.memory, _names(call, Role.FROZEN))
-        gradient_notes.forget_scaling()  # The next gradients may be the user's own, scaled or not.
+        call.update(state)
+        _record(call, None, scaled=False)
         return out
 
     return wrapped
@@ -41,15 +48,24 @@ def wrap(plan: Plan, f: Callable[..., Any], trainable: Any) -> Callable[..., Any
 def value_and_grad(
     plan: Plan, f: Callable[..., Any], has_aux: bool, trainable: Any, microbatches: Microbatches
 ) -> Callable[..., Any]:
+    """Returns a function that computes the loss `f` and its gradients, sharded like the masters."""
+
     def loss_of(out: Any) -> Any:
         if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
             raise ValueError("has_aux=True needs a function that returns (loss, aux).")
         return out[0] if has_aux else out
 
     @functools.wraps(f)
-    def sharded(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
-        scale = check_scale(kwargs.pop("loss_scale", None))
-        call = Call(plan, f, trainable, params, args, kwargs, microbatches)
+    def sharded(
+        params: PyTree,
+        /,
+        *args: Any,
+        weight_copy: Any = None,
+        loss_scale: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Any, PyTree]:
+        scale = check_scale(loss_scale)
+        call = prepare_call(plan, f, trainable, params, args, kwargs, microbatches, weight_copy)
         _announce_fallbacks(call)
         if not call.trained:
             raise ValueError(
@@ -58,59 +74,66 @@ def value_and_grad(
             )
         value, out, state, gradients = checkify.run(lambda: differentiate(call, loss_of, scale))
         gradients = call.arguments.gradients(gradients)
-        call.arguments.update(state)
-        trained, frozen = _names(call, Role.TRAINED), _names(call, Role.FROZEN)
-        gradient_notes.note_frozen(plan.memory, frozen)
-        gradient_notes.note(trained, frozen, gradients, scaled=scale is not None)
+        call.update(state)
+        _record(call, gradients, scaled=scale is not None)
         return (value, out[1]) if has_aux else value, gradients
 
     return sharded
 
 
-def _names(call: Call, role: Role) -> set[Name]:
-    return {(leaf.path, leaf.array.shape) for leaf in call.leaves if leaf.role is role}
+def _record(call: PreparedCall, gradients: PyTree, *, scaled: bool) -> None:
+    trained, frozen = (
+        {(x.path, x.array.shape) for x in call.leaves if x.role is role}
+        for role in (Role.TRAINED, Role.FROZEN)
+    )
+    gradient_notes.record(call.plan.memory, trained, frozen, gradients, scaled=scaled)
+
+
+def _uneven_batch_size(call: PreparedCall) -> int | None:
+    """Returns the batch size, if the devices cannot share the batch equally."""
+    dims = ((x, batch_dim_of(x, call.plan.batch_dim)) for x in call.arguments.batch)
+    sizes = [(x.size, x.shape[dim]) for x, dim in dims if dim is not None]
+    return max(sizes)[1] if sizes and all(n % call.plan.mesh_info.size for _, n in sizes) else None
 
 
 def _costly_fallbacks(plan: Plan, leaf: Leaf) -> tuple[Fallback, ...]:
-    """The fallbacks that make a step send much more than the plan promises."""
+    """Returns the fallbacks of a leaf that make a step send much more than the plan promises."""
     usage = leaf.usage
     if usage is None or plan.is_noop or plan.stage == 0 or is_small(plan, leaf.array, usage):
         return ()
-    # A frozen weight has no gradient to send, so its gather is all that counts.
+    # A frozen weight has no gradient to send, so its all-gather is all that counts.
     frozen = leaf.route is not None and leaf.route.sink is None
     return tuple(x for x in usage.fallbacks if not (frozen and x.gathered))
 
 
-def _announce_fallbacks(call: Call) -> None:
+def _announce_fallbacks(call: PreparedCall) -> None:
+    """Warns once of each costly fallback, or raises if the plan is strict."""
     plan = call.plan
-    uses = (
+    uses = dict.fromkeys(
         f"{leaf.path or 'the parameter'} in {fallback}"
         for leaf in call.leaves
         for fallback in _costly_fallbacks(plan, leaf)
     )
-    _announce_uses(plan, uses, call.uneven_rows)
-
-
-def _announce_uses(plan: Plan, uses: Iterable[str], uneven_rows: int | None) -> None:
-    new = [line for line in dict.fromkeys(uses) if plan.strict or line not in plan.warned]
+    new = [line for line in uses if plan.strict or line not in plan.warned]
     if not new:
         return
     plan.warned.update(new)
     remedy = "Use them in a matmul, an embedding look-up, a convolution or elementwise arithmetic"
-    if uneven_rows:
+    if size := _uneven_batch_size(call):
         remedy = (
-            f"The batch has {uneven_rows} rows, which {plan.mesh_info.size} devices cannot share "
+            f"The batch has {size} rows, which {plan.mesh_info.size} devices cannot share "
             "equally. Pad and mask it"
         )
     announce(
         "These uses of parameters fall back to XLA's partitioner, which is exact but sends their "
-        "gradients uncompressed:\n  " + "\n  ".join(new) + f"\n{remedy} instead",
+        "gradients uncompressed:\n  " + "\n  ".join(new) + f"\n{remedy} instead. "
+        "Zero.report lists every leaf.",
         strict=plan.strict,
     )
 
 
 def _on_backward(action: Callable[[], None], arrays: list[Any]) -> list[Any]:
-    """`arrays`. If their gradient is traced, that calls `action`."""
+    """Returns `arrays` unchanged, and calls `action` if their gradient is ever traced."""
 
     def backward(_: None, gradients: list[Any]) -> tuple[list[Any]]:
         action()
