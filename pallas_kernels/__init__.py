@@ -2,8 +2,8 @@
 
 from pallas_kernels._api import dequantize, dequantize_sum, quantize, requantize_sum
 from pallas_kernels._backend import check_implementation
-from pallas_kernels._cards import Implementation as Implementation
 from pallas_kernels._cards import default_implementation
+from pallas_kernels._format import Implementation as Implementation
 from pallas_kernels._format import Quantized, check_format
 
 __all__ = [

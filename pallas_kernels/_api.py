@@ -1,4 +1,4 @@
-"""The front door: checks arguments, and presents an array of any shape as one row."""
+"""The public functions, which check their arguments and treat an array of any shape as one row."""
 
 import functools
 
@@ -6,9 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_kernels._backend import run
-from pallas_kernels._cards import Implementation
-from pallas_kernels._format import DTYPES, Encoded, Encoding, Quantized, check_format
+from pallas_kernels import _backend
+from pallas_kernels._format import (
+    DTYPES,
+    Encoded,
+    Encoding,
+    Implementation,
+    Quantized,
+    check_format,
+)
 from pallas_kernels._rows import Rows
 
 
@@ -45,9 +51,9 @@ def quantize(
     check_format(bits, block_size, hadamard)
     x = jax.lax.stop_gradient(jnp.asarray(x))
     _check_dtype("x.dtype", x.dtype)
-    rows, encoding = Rows.last_axis((x.size,)), Encoding(bits, block_size, hadamard)
-    codes, scales = run("quantize", implementation, x, rows=rows, encoding=encoding)
-    return Quantized(codes, scales, x.shape, bits, hadamard)
+    encoding = Encoding(int(bits), int(block_size), bool(hadamard), implementation=implementation)
+    codes, scales = _backend.quantize(x, rows=Rows.last_axis((x.size,)), encoding=encoding)
+    return Quantized(codes, scales, x.shape, encoding.bits, encoding.hadamard)
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "implementation"))
@@ -69,9 +75,8 @@ def dequantize_sum(
 ) -> jax.Array:
     """Decodes a stack of quantized arrays and sums over its first axis in float32."""
     _check_dtype("dtype", dtype)
-    terms, rows, encoding = _terms(stack)
-    dtype = jnp.dtype(dtype)
-    total = run("dequantize_sum", implementation, terms, rows=rows, encoding=encoding, dtype=dtype)
+    terms, rows, encoding = _terms(stack, implementation)
+    total = _backend.dequantize_sum(terms, rows=rows, encoding=encoding, dtype=jnp.dtype(dtype))
     return total.reshape((*rows.leading, *stack.shape))
 
 
@@ -84,14 +89,14 @@ def requantize_sum(
     A Hadamard transform is linear, so it is neither undone nor repeated.
     """
     check_format(bits, stack.block_size)
-    terms, rows, encoding = _terms(stack)
-    codes, scales = run(
-        "requantize_sum", implementation, terms, rows=rows, encoding=encoding, bits=bits
-    )
-    return Quantized(codes, scales, stack.shape, bits, stack.hadamard)
+    terms, rows, encoding = _terms(stack, implementation)
+    codes, scales = _backend.requantize_sum(terms, rows=rows, encoding=encoding, bits=int(bits))
+    return Quantized(codes, scales, stack.shape, int(bits), stack.hadamard)
 
 
-def _terms(stack: Quantized) -> tuple[Encoded, Rows, Encoding]:
+def _terms(
+    stack: Quantized, implementation: Implementation | None
+) -> tuple[Encoded, Rows, Encoding]:
     """A stack's arrays, once they are known to fit together: a kernel checks no bounds."""
     if stack.scales.ndim < 2 or len(stack.scales) == 0:
         raise ValueError(
@@ -107,7 +112,8 @@ def _terms(stack: Quantized) -> tuple[Encoded, Rows, Encoding]:
     terms = stack.codes.astype(jnp.int8), stack.scales.astype(jnp.float32)
     *leading, blocks = stack.scales.shape[1:]
     rows = Rows((*leading, stack.size), tuple(range(len(leading))), blocks * stack.block_size)
-    return terms, rows, Encoding(stack.bits, stack.block_size, stack.hadamard)
+    encoding = Encoding(stack.bits, stack.block_size, stack.hadamard, implementation=implementation)
+    return terms, rows, encoding
 
 
 def _check_dtype(name: str, dtype: DTypeLike) -> None:

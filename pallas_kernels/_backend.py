@@ -1,62 +1,81 @@
-"""Chooses the back end that runs an operation."""
+"""Runs each operation on the back end that the caller names, or on the platform's best one."""
 
-import functools
-from types import ModuleType
-from typing import Any, get_args
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import jax
 
-from pallas_kernels import _composed, _lowering, _xla
-from pallas_kernels._cards import Implementation, unsupported
+from pallas_kernels import _lowering
+from pallas_kernels._cards import unsupported
 from pallas_kernels._compat import HAS_MOSAIC_GPU
+from pallas_kernels._composed import XLA, Composed
+from pallas_kernels._format import Implementation
+from pallas_kernels._interface import Backend
+
+Operation = TypeVar("Operation", bound=Callable[..., Any])
+# A back end, and an identity on its operands that raises if they are compiled for the wrong device.
+Loaded = tuple[Backend, Callable[[Any], Any] | None]
+
+
+def _load_mosaic_gpu() -> Loaded:
+    if not HAS_MOSAIC_GPU:
+        _lowering.refuse("mosaic_gpu", str(unsupported(None)))
+    from pallas_kernels._mosaic_gpu import kernels, threads
+
+    return kernels, None if threads.is_interpreted() else _lowering.needs_gpu
+
+
+def _load_mosaic_tpu() -> Loaded:
+    from pallas_kernels import _mosaic_tpu
+
+    return Composed(_mosaic_tpu), None if _mosaic_tpu.is_interpreted() else _lowering.needs_tpu
+
+
+# Pallas is slow to import, so each back end is loaded when it is first used.
+_BACKENDS: dict[Implementation, Callable[[], Loaded]] = {
+    "mosaic_gpu": _load_mosaic_gpu,
+    "xla": lambda: (XLA, None),
+    "mosaic_tpu": _load_mosaic_tpu,
+}
 
 
 def check_implementation(implementation: object) -> None:
     """Raises a `ValueError` unless this is the name of a back end, or `None`."""
-    if implementation not in (None, *get_args(Implementation)):
+    if implementation not in (None, *_BACKENDS):
         raise ValueError(
-            f"implementation={implementation!r} is not available: use 'mosaic_gpu', 'xla', "
-            "'mosaic_tpu', or None to choose by platform."
+            f"implementation={implementation!r} is not available: use "
+            f"{', '.join(map(repr, _BACKENDS))}, or None to choose by platform."
         )
 
 
-@functools.partial(
-    jax.jit, static_argnames=("operation", "implementation", "rows", "encoding", "bits", "dtype")
-)
-def run(operation: str, implementation: str | None, *operands: Any, **options: Any) -> Any:
-    """Runs the function of `_composed` that is named `operation`, or the GPU's kernel for it."""
+def _dispatched(operation: Callable[[Backend], Operation]) -> Operation:
+    """Returns an operation of `Backend`, jitted, which runs where its `encoding` says."""
 
-    def composed(kernels: ModuleType, *operands: Any) -> Any:
-        return getattr(_composed, operation)(kernels, *operands, **options)
+    def run(*operands: Any, **options: Any) -> Any:
+        def on(load: Callable[[], Loaded]) -> Callable[..., Any]:
+            return lambda *operands: operation(load()[0])(*operands, **options)
 
-    def on_gpu(*operands: Any) -> Any:
-        from pallas_kernels._mosaic_gpu import kernels  # Slow to import.
+        name, first = options["encoding"].implementation, jax.tree.leaves(operands)[0]
+        check_implementation(name)
+        if first.size and name:
+            _, guard = _BACKENDS[name]()
+            return on(_BACKENDS[name])(*(guard(operands) if guard else operands))
+        if first.size and HAS_MOSAIC_GPU and _may_be_on_gpu(first):
+            return _lowering.kernel_or_xla(on(_load_mosaic_gpu), on(_BACKENDS["xla"]), *operands)
+        return operation(XLA)(*operands, **options)
 
-        return getattr(kernels, operation)(*operands, **options)
+    return cast(Operation, jax.jit(run, static_argnames=("rows", "encoding", "bits", "dtype")))
 
-    check_implementation(implementation)
-    on_xla, first = functools.partial(composed, _xla), jax.tree.leaves(operands)[0]
-    if implementation == "xla" or first.size == 0:
-        return on_xla(*operands)
-    if implementation == "mosaic_tpu":
-        from pallas_kernels import _mosaic_tpu  # Slow to import.
 
-        if not _mosaic_tpu.is_interpreted():
-            operands = _lowering.needs_tpu(operands)
-        return composed(_mosaic_tpu, *operands)
-    if implementation == "mosaic_gpu":
-        if not HAS_MOSAIC_GPU:
-            _lowering.refuse(implementation, str(unsupported(None)))
-        from pallas_kernels._mosaic_gpu import threads  # Slow to import.
-
-        return on_gpu(*(operands if threads.is_interpreted() else _lowering.needs_gpu(operands)))
-    if HAS_MOSAIC_GPU and _may_be_on_gpu(first):
-        return _lowering.kernel_or_xla(on_gpu, on_xla, *operands)
-    return on_xla(*operands)
+quantize = _dispatched(lambda backend: backend.quantize)
+dequantize_sum = _dispatched(lambda backend: backend.dequantize_sum)
+requantize_sum = _dispatched(lambda backend: backend.requantize_sum)
+quantize_difference = _dispatched(lambda backend: backend.quantize_difference)
+add_difference = _dispatched(lambda backend: backend.add_difference)
 
 
 def _may_be_on_gpu(x: jax.Array) -> bool:
-    """Without a mesh, nothing is known while tracing."""
+    """Returns false if a mesh names another platform. Without one, tracing knows no device."""
     device = (
         jax.sharding.get_abstract_mesh().abstract_device
         or jax.typeof(x).sharding.mesh.abstract_device

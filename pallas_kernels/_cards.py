@@ -3,14 +3,13 @@
 import functools
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal
+from typing import Any
 
 import jax
 
 from pallas_kernels import _self_test
 from pallas_kernels._compat import HAS_MOSAIC_GPU
-
-Implementation = Literal["mosaic_gpu", "mosaic_tpu", "xla"]
+from pallas_kernels._format import Implementation
 
 LEAST_CAPABILITY = 8, 0  # Ampere.
 

@@ -1,94 +1,88 @@
-"""The five operations in plain JAX, round a back end that knows only `(blocks, block_size)`.
-
-An encoded array is a tuple, as `Encoding.types` gives it. `kernels` is the back end's module.
-"""
+"""Builds the five operations from kernels that know only contiguous blocks, with plain JAX."""
 
 import dataclasses
 import math
-from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_kernels import _difference, _hadamard
+from pallas_kernels import _hadamard, _xla
+from pallas_kernels._difference import add_to_base, subtract_base
 from pallas_kernels._format import SCALE_BYTES, Encoded, Encoding
+from pallas_kernels._interface import BlockKernels
 from pallas_kernels._rows import Rows, pad_to
 
 
-def quantize(kernels: ModuleType, x: jax.Array, *, rows: Rows, encoding: Encoding) -> Encoded:
-    """Encodes each row by itself."""
-    blocks = encoding.blocks(rows.length)
-    x = pad_to(rows.take(x), blocks * encoding.block_size).reshape(-1, encoding.block_size)
-    if encoding.hadamard:
-        x = _hadamard.transform(x)
-    codes, scales = kernels.quantize(x, bits=encoding.bits)
-    return _encoded(codes, scales, rows, encoding)
+@dataclasses.dataclass(frozen=True)
+class Composed:
+    """A `Backend` in which XLA does the reshapes, the padding and the Hadamard transform."""
+
+    kernels: BlockKernels
+
+    def quantize(self, x: jax.Array, *, rows: Rows, encoding: Encoding) -> Encoded:
+        blocks = encoding.blocks(rows.length)
+        x = pad_to(rows.take(x), blocks * encoding.block_size).reshape(-1, encoding.block_size)
+        if encoding.hadamard:
+            x = _hadamard.transform(x)
+        return _to_rows(self.kernels.quantize(x, bits=encoding.bits), rows, encoding)
+
+    def dequantize_sum(
+        self, stack: Encoded, *, rows: Rows, encoding: Encoding, dtype: DTypeLike
+    ) -> jax.Array:
+        terms = to_blocks(stack, rows, encoding)
+        summed = jnp.float32 if encoding.hadamard else dtype
+        total = self.kernels.dequantize_sum(terms, bits=encoding.bits, dtype=summed)
+        if encoding.hadamard:
+            total = _hadamard.inverse(total).astype(dtype)
+        return rows.put(total.reshape(*rows.leading, encoding.blocks(rows.length) * total.shape[1]))
+
+    def requantize_sum(
+        self, stack: Encoded, *, rows: Rows, encoding: Encoding, bits: int
+    ) -> Encoded:
+        terms = to_blocks(stack, rows, encoding)
+        total = self.kernels.requantize_sum(terms, bits=encoding.bits, out_bits=bits)
+        return _to_rows(total, rows, dataclasses.replace(encoding, bits=bits))
+
+    def quantize_difference(
+        self, target: jax.Array, base: jax.Array, row: jax.Array, *, rows: Rows, encoding: Encoding
+    ) -> Encoded:
+        own = base.reshape(rows.shape)
+        for dim, index in zip(rows.axes, jnp.unravel_index(row, rows.leading), strict=True):
+            assert isinstance(dim, int)
+            own = lax.dynamic_index_in_dim(own, index, dim)
+        # Without the barrier, XLA may skip a rounding that is followed by a cast back.
+        target = lax.optimization_barrier(target.astype(base.dtype))
+        difference = subtract_base(target.ravel(), own.ravel())
+        return self.quantize(difference, rows=Rows.last_axis((rows.size,)), encoding=encoding)
+
+    def add_difference(
+        self, base: jax.Array, encoded: Encoded, *, rows: Rows, encoding: Encoding
+    ) -> jax.Array:
+        stack = tuple(x[None] for x in encoded)
+        difference = self.dequantize_sum(stack, rows=rows, encoding=encoding, dtype=jnp.float32)
+        return add_to_base(base, difference.reshape(base.shape))
 
 
-def dequantize_sum(
-    kernels: ModuleType, stack: Encoded, *, rows: Rows, encoding: Encoding, dtype: DTypeLike
-) -> jax.Array:
-    """Sums over the first axis in float32, into the array that `rows` describes."""
-    terms, summed = split(stack, rows, encoding), jnp.float32 if encoding.hadamard else dtype
-    total = kernels.dequantize_sum(*terms, bits=encoding.bits, dtype=summed)
-    if encoding.hadamard:
-        total = _hadamard.inverse(total).astype(dtype)
-    return rows.put(total.reshape(*rows.leading, encoding.blocks(rows.length) * total.shape[1]))
+XLA = Composed(_xla)
 
 
-def requantize_sum(
-    kernels: ModuleType, stack: Encoded, *, rows: Rows, encoding: Encoding, bits: int
-) -> Encoded:
-    """Sums over the first axis in float32, and encodes that to `bits` in the same blocks."""
-    terms = split(stack, rows, encoding)
-    codes, scales = kernels.requantize_sum(*terms, bits=encoding.bits, out_bits=bits)
-    return _encoded(codes, scales, rows, dataclasses.replace(encoding, bits=bits))
-
-
-def quantize_difference(
-    kernels: ModuleType,
-    target: jax.Array,
-    base: jax.Array,
-    row: jax.Array,
-    *,
-    rows: Rows,
-    encoding: Encoding,
-) -> Encoded:
-    """Encodes `target`, rounded to the dtype of `base`, less the row of `base` with that number."""
-    own = base.reshape(rows.shape)
-    for dim, index in zip(rows.axes, jnp.unravel_index(row, rows.leading), strict=True):
-        assert isinstance(dim, int)
-        own = lax.dynamic_index_in_dim(own, index, dim)
-    # Without the barrier, XLA may skip a rounding that is followed by a cast back.
-    target = lax.optimization_barrier(target.astype(base.dtype))
-    difference = _difference.subtract(target.ravel(), own.ravel())
-    return quantize(kernels, difference, rows=Rows.last_axis((rows.size,)), encoding=encoding)
-
-
-def add_difference(
-    kernels: ModuleType, base: jax.Array, encoded: Encoded, *, rows: Rows, encoding: Encoding
-) -> jax.Array:
-    """`base`, with a decoded difference added to each of its rows."""
-    stack = tuple(x[None] for x in encoded)
-    difference = dequantize_sum(kernels, stack, rows=rows, encoding=encoding, dtype=jnp.float32)
-    return _difference.add(base, difference.reshape(base.shape))
-
-
-def _encoded(codes: jax.Array, scales: jax.Array, rows: Rows, encoding: Encoding) -> Encoded:
+def _to_rows(encoded: Encoded, rows: Rows, encoding: Encoding) -> Encoded:
+    """Arranges the codes and scales of `BlockKernels` as `encoding` stores them."""
+    codes, scales = encoded
     *leading, blocks = shape = encoding.blocks_shape(rows)
     if not encoding.joined:
         return codes.reshape(*shape, encoding.code_bytes), scales.reshape(shape)
     parts = [codes, lax.bitcast_convert_type(scales, jnp.int8)]
     parts = [x.reshape(*leading, blocks * x.shape[1]) for x in parts]
-    if spare := encoding.row_bytes(rows.length) - sum(x.shape[-1] for x in parts):
-        parts.append(jnp.zeros((*leading, spare), jnp.int8))
+    if padding := encoding.row_bytes(rows.length) - sum(x.shape[-1] for x in parts):
+        parts.append(jnp.zeros((*leading, padding), jnp.int8))
     return (jnp.concatenate(parts, axis=-1),)
 
 
-def split(stack: Encoded, rows: Rows, encoding: Encoding) -> tuple[jax.Array, jax.Array]:
-    """Codes as `(terms, blocks, bytes)` and scales as `(terms, blocks)`."""
+def to_blocks(stack: Encoded, rows: Rows, encoding: Encoding) -> Encoded:
+    """Returns a stack's codes as `(terms, blocks, bytes)` and its scales as `(terms, blocks)`."""
     shape = len(stack[0]), math.prod(encoding.blocks_shape(rows))
     if encoding.joined:
         sizes = encoding.code_bytes, encoding.code_bytes + SCALE_BYTES

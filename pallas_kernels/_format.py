@@ -4,13 +4,17 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pallas_kernels._hadamard import POINTS
 from pallas_kernels._rows import Rows
+
+Implementation = Literal["mosaic_gpu", "mosaic_tpu", "xla"]
 
 BITS = (2, 4, 8)
 DTYPES = frozenset(map(jnp.dtype, ("float32", "bfloat16", "float16")))
@@ -72,6 +76,7 @@ class Encoding:
         scales, and zeros up to a multiple of `ALIGNMENT`. Else it is two arrays, as in `Quantized`.
       room: The bytes after a joined row that are the caller's, a multiple of `ALIGNMENT`. A kernel
         does not touch them, so that filling them in takes no copy of the row.
+      implementation: The back end that encodes and decodes. `None` picks it by the platform.
     """
 
     bits: int
@@ -79,6 +84,7 @@ class Encoding:
     hadamard: bool
     joined: bool = False
     room: int = 0
+    implementation: Implementation | None = None
 
     @property
     def code_bytes(self) -> int:
@@ -110,14 +116,14 @@ class Encoding:
 
 def check_format(bits: int, block_size: int, hadamard: bool = False) -> None:
     """Raises a `ValueError` unless the kernels support this format."""
-    if not isinstance(bits, int) or bits not in BITS:
+    if not isinstance(bits, int | np.integer) or bits not in BITS:
         raise ValueError(f"bits={bits!r} is not supported: use 2, 4 or 8.")
-    if not isinstance(block_size, int) or block_size not in BLOCK_SIZES:
+    if not isinstance(block_size, int | np.integer) or block_size not in BLOCK_SIZES:
         raise ValueError(
             f"block_size={block_size!r} is not supported: use a power of two from "
             f"{BLOCK_SIZES[0]} to {BLOCK_SIZES[-1]}, such as 128 or 256."
         )
-    if not isinstance(hadamard, bool) or (hadamard and block_size < POINTS):
+    if not isinstance(hadamard, bool | np.bool_) or (hadamard and block_size < POINTS):
         raise ValueError(
             f"hadamard={hadamard!r} with block_size={block_size} is not supported: use False, or "
             f"True with blocks of {POINTS} or more."

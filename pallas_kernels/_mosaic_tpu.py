@@ -17,7 +17,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import subjaxprs
 from jax.typing import DTypeLike
 
-from pallas_kernels._format import pack, scale_and_inverse, unpack
+from pallas_kernels._format import Encoded, pack, scale_and_inverse, unpack
 
 _LANES = 128
 _TILE_ELEMENTS = 2**18  # 1 MiB of float32.
@@ -111,7 +111,7 @@ def _launch(
     )(arrays)[0]
 
 
-def _encode(x: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
+def _encode(x: jax.Array, bits: int) -> Encoded:
     scales, inverse = scale_and_inverse([x], bits)
     return pack(jnp.split(x * inverse[:, None], 8 // bits, axis=1)), scales[None]
 
@@ -119,8 +119,7 @@ def _encode(x: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
 def _launch_on_stack(
     name: str,
     tiling: _Tiling,
-    codes: jax.Array,
-    scales: jax.Array,
+    stack: Encoded,
     write: Callable[[jax.Array], Sequence[jax.Array]],
     outputs: Sequence[_Output],
 ) -> Sequence[jax.Array]:
@@ -128,6 +127,7 @@ def _launch_on_stack(
         bits = 8 * codes.shape[1] // tiling.block_size
         return jnp.concatenate(unpack(codes, bits), axis=1) * scales.T
 
+    codes, scales = stack
     inputs = (codes, tiling.rows_in(codes.shape[2])), (scales[:, None], tiling.scales_in())
     return _launch(name, tiling, decode, inputs, write, outputs)
 
@@ -137,7 +137,7 @@ def _native(dtype: DTypeLike) -> DTypeLike:
     return jnp.float32 if jnp.dtype(dtype) == jnp.float16 else dtype
 
 
-def quantize(x: jax.Array, *, bits: int) -> tuple[jax.Array, jax.Array]:
+def quantize(x: jax.Array, *, bits: int) -> Encoded:
     x = x.astype(_native(x.dtype))[None]
     tiling = _Tiling.of(x.shape[2], x)
     codes, scales = _launch(
@@ -151,22 +151,18 @@ def quantize(x: jax.Array, *, bits: int) -> tuple[jax.Array, jax.Array]:
     return codes, scales[0]
 
 
-def dequantize_sum(
-    codes: jax.Array, scales: jax.Array, *, bits: int, dtype: DTypeLike
-) -> jax.Array:
-    tiling = _Tiling.of(codes.shape[2] * 8 // bits, codes, scales)
+def dequantize_sum(stack: Encoded, *, bits: int, dtype: DTypeLike) -> jax.Array:
+    tiling = _Tiling.of(stack[0].shape[2] * 8 // bits, *stack)
     outputs = [tiling.rows_out(tiling.block_size, _native(dtype))]
-    (total,) = _launch_on_stack("dequantize", tiling, codes, scales, lambda x: [x], outputs)
+    (total,) = _launch_on_stack("dequantize", tiling, stack, lambda x: [x], outputs)
     return total.astype(dtype)
 
 
-def requantize_sum(
-    codes: jax.Array, scales: jax.Array, *, bits: int, out_bits: int
-) -> tuple[jax.Array, jax.Array]:
-    tiling = _Tiling.of(codes.shape[2] * 8 // bits, codes, scales)
+def requantize_sum(stack: Encoded, *, bits: int, out_bits: int) -> Encoded:
+    tiling = _Tiling.of(stack[0].shape[2] * 8 // bits, *stack)
     outputs = tiling.encoded_out(out_bits)
     codes, scales = _launch_on_stack(
-        "requantize_sum", tiling, codes, scales, lambda x: _encode(x, out_bits), outputs
+        "requantize_sum", tiling, stack, lambda x: _encode(x, out_bits), outputs
     )
     return codes, scales[0]
 

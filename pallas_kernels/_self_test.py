@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import _composed, _xla
+from pallas_kernels._composed import XLA, to_blocks
 from pallas_kernels._format import Encoding, unpack
+from pallas_kernels._interface import Backend
 from pallas_kernels._rows import Rows
 
 PEERS = 4
@@ -26,24 +27,24 @@ class Trial:
     """One call of an operation.
 
     Attributes:
-      operation: Its name in `_composed`.
-      options: Its keyword arguments.
+      operation: Its name in `Backend`.
+      run: Calls it, given a back end and the operands.
       prepare: Makes its operands from a float32 array.
       result: The rows and the encoding of what it returns, if that is encoded.
     """
 
     operation: str
-    options: dict[str, Any]
+    run: Callable[[Backend, Any], Any]
     prepare: Callable[[jax.Array], tuple[Any, ...]]
     result: tuple[Rows, Encoding] | None = None
 
     def on_xla(self, *operands: Any) -> Any:
-        return getattr(_composed, self.operation)(_xla, *operands, **self.options)
+        return self.run(XLA, operands)
 
     def on_kernel(self, *operands: Any) -> Any:
         from pallas_kernels._mosaic_gpu import kernels  # Slow to import, and may fail.
 
-        return getattr(kernels, self.operation)(*operands, **self.options)
+        return self.run(kernels, operands)
 
     def moved_bytes(self, *operands: Any) -> int:
         """What the operation reads and writes. Of a difference's base, that is one row."""
@@ -57,7 +58,7 @@ class Trial:
         """An array as it is, and an encoded one as its signed codes and its scales."""
         if self.result is None:
             return out
-        codes, scales = _composed.split((out[0][None],), *self.result)
+        codes, scales = to_blocks((out[0][None],), *self.result)
         return jnp.stack(unpack(codes, self.result[1].bits)), scales
 
 
@@ -65,42 +66,41 @@ def trials(height: int, width: int) -> list[Trial]:
     """The codecs of a default step, for a `(height, PEERS * width)` weight split by columns."""
     rows = Rows((height, PEERS, width), (1,), height * width)
     shard = Rows.last_axis((rows.length,))
-    weights = Encoding(8, 256, hadamard=False, joined=True)
     in_node = Encoding(8, 128, hadamard=True, joined=True)
     cross_node = dataclasses.replace(in_node, bits=4)
-    differences = dataclasses.replace(weights, bits=4)
+    differences = Encoding(4, 256, hadamard=False, joined=True)
 
     def encoded(x: jax.Array, encoding: Encoding) -> Any:
-        return _composed.quantize(_xla, x, rows=rows, encoding=encoding)
-
-    def halved(x: jax.Array) -> jax.Array:
-        return x.astype(jnp.bfloat16)
+        return XLA.quantize(x, rows=rows, encoding=encoding)
 
     return [
         Trial(
-            "quantize", dict(rows=rows, encoding=in_node), lambda x: (halved(x),), (rows, in_node)
+            "quantize",
+            lambda on, x: on.quantize(x[0], rows=rows, encoding=in_node),
+            lambda x: (x.astype(jnp.bfloat16),),
+            (rows, in_node),
         ),
         Trial(
             "requantize_sum",
-            dict(rows=shard, encoding=in_node, bits=4),
-            lambda x: (encoded(x, in_node),),
+            lambda on, x: on.requantize_sum(x, rows=shard, encoding=in_node, bits=4),
+            lambda x: encoded(x, in_node),
             (shard, cross_node),
         ),
         Trial(
             "dequantize_sum",
-            dict(rows=shard, encoding=cross_node, dtype=jnp.float32),
-            lambda x: (encoded(x, cross_node),),
+            lambda on, x: on.dequantize_sum(x, rows=shard, encoding=cross_node, dtype=jnp.float32),
+            lambda x: encoded(x, cross_node),
         ),
         Trial(
             "quantize_difference",
-            dict(rows=rows, encoding=differences),
-            lambda x: (x[: rows.length], halved(x), jnp.int32(PEERS - 1)),
+            lambda on, x: on.quantize_difference(*x, rows=rows, encoding=differences),
+            lambda x: (x[: rows.length], x.astype(jnp.bfloat16), jnp.int32(PEERS - 1)),
             (shard, differences),
         ),
         Trial(
             "add_difference",
-            dict(rows=rows, encoding=differences),
-            lambda x: (halved(x), encoded(x[::-1], differences)),
+            lambda on, x: on.add_difference(*x, rows=rows, encoding=differences),
+            lambda x: (x.astype(jnp.bfloat16), encoded(x[::-1], differences)),
         ),
     ]
 

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_kernels._format import pack, scale_and_inverse, unpack
+from pallas_kernels._format import Encoded, pack, scale_and_inverse, unpack
 
 _FUSED_WIDTH = 32  # The longest maximum that the CPU back end does fuse.
 _MAX_UNROLL = 8
 
 
-def quantize(x: jax.Array, *, bits: int) -> tuple[jax.Array, jax.Array]:
+def quantize(x: jax.Array, *, bits: int) -> Encoded:
     x = x.astype(jnp.float32)
     slices = min(max(x.shape[1] // _FUSED_WIDTH, 1), _MAX_UNROLL)
     scales, inverse = lax.platform_dependent(
@@ -28,21 +28,16 @@ def quantize(x: jax.Array, *, bits: int) -> tuple[jax.Array, jax.Array]:
     return pack(jnp.split(x * inverse[:, None], 8 // bits, axis=-1)), scales
 
 
-def dequantize_sum(
-    codes: jax.Array, scales: jax.Array, *, bits: int, dtype: DTypeLike
-) -> jax.Array:
+def dequantize_sum(stack: Encoded, *, bits: int, dtype: DTypeLike) -> jax.Array:
     return lax.platform_dependent(
-        codes,
-        scales,
+        *stack,
         cpu=functools.partial(_sum_term_by_term, bits=bits, dtype=dtype),
         default=functools.partial(_sum_at_once, bits=bits, dtype=dtype),
     )
 
 
-def requantize_sum(
-    codes: jax.Array, scales: jax.Array, *, bits: int, out_bits: int
-) -> tuple[jax.Array, jax.Array]:
-    return quantize(dequantize_sum(codes, scales, bits=bits, dtype=jnp.float32), bits=out_bits)
+def requantize_sum(stack: Encoded, *, bits: int, out_bits: int) -> Encoded:
+    return quantize(dequantize_sum(stack, bits=bits, dtype=jnp.float32), bits=out_bits)
 
 
 def _sum_at_once(codes: jax.Array, scales: jax.Array, *, bits: int, dtype: DTypeLike) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The five operations of `_composed`, each as one kernel."""
+"""The five operations of `_interface.Backend`, each as one kernel."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels import _difference
+from pallas_kernels._difference import add_to_base, subtract_base
 from pallas_kernels._format import Encoded, Encoding
 from pallas_kernels._mosaic_gpu import threads
 from pallas_kernels._mosaic_gpu.memory import Codes, Place, Values, alignment, is_lone
@@ -66,7 +66,7 @@ def quantize_difference(
         own = widen(own.astype(place.row.dtype), tile.blocks)
         old = Values(base_ref, rows).load(dataclasses.replace(place, row=own))
         new = Values(target_ref, lone).load(place).astype(base.dtype)
-        _encode(place, _difference.subtract(new, old), Codes(out, encoding))
+        _encode(place, subtract_base(new, old), Codes(out, encoding))
 
     lone = Rows.last_axis((rows.size,))
     tile = _tile(rows, encoding, target.dtype, base.dtype)
@@ -80,7 +80,7 @@ def add_difference(
     def kernel(place: Place, base_ref: Any, *refs: Any) -> None:
         old = Values(base_ref, rows).load(place)
         difference = _decode(place, Codes(refs[:-1], encoding), 1)
-        Values(refs[-1], rows).store(place, _difference.add(old, difference))
+        Values(refs[-1], rows).store(place, add_to_base(old, difference))
 
     tile, blocks = _tile(rows, encoding, base.dtype), encoding.blocks_shape(rows)
     return _launch(kernel, "add_difference", tile, blocks, [base, *encoded], [base])[0]

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 import emulated
-from codec_cases import wire
+from codec_cases import bound, wire
 from helpers import normal
-from pallas_kernels._backend import run
 from pallas_kernels._rows import Rows
 
 PLAIN, ROOMY = Rows.last_axis((3, 384)), Rows.last_axis((3, 384), room=128)
@@ -22,9 +21,7 @@ def call(request):
     """Runs an operation. The emulator starts with zeros in the results."""
 
     def on_back_end(operation, *operands, **options):
-        def f(*operands):
-            return run(operation, request.param, *operands, **options)
-
+        f = bound(operation, request.param, **options)
         if request.param == "xla":
             return jax.tree.leaves(f(*operands))[0]
         card = request.getfixturevalue("h100s")[0]

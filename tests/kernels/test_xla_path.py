@@ -29,7 +29,7 @@ def test_both_forms_are_numpys(either_form, terms, block_size, bits):
     codes, scales = jax.jit(jax.vmap(lambda x: _xla.quantize(x, bits=bits)))(x)
     want, want_scales = numpy_round_trip(x, bits, block_size)
     np.testing.assert_allclose(np.repeat(scales, block_size), want_scales, rtol=1e-6)
-    total = jax.jit(lambda *q: _xla.dequantize_sum(*q, bits=bits, dtype=jnp.float32))(codes, scales)
+    total = jax.jit(lambda *q: _xla.dequantize_sum(q, bits=bits, dtype=jnp.float32))(codes, scales)
     np.testing.assert_allclose(total, want.reshape(x.shape).sum(0), atol=2e-5)
 
 

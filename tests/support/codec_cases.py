@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
-from pallas_kernels._backend import run
+from pallas_kernels import _internal
 from pallas_kernels._format import BITS, Encoding
 from pallas_kernels._rows import Cut, Rows
 
@@ -26,11 +26,17 @@ class Case:
     check: Callable
 
     def function(self, implementation, **changed):
-        return functools.partial(run, self.operation, implementation, **self.options | changed)
+        return bound(self.operation, implementation, **self.options | changed)
 
     def verify(self, results):
         with np.errstate(invalid="ignore"):
             self.check(*jax.tree.leaves(results))
+
+
+def bound(operation, implementation, *, encoding, **options):
+    """One of the five operations on one back end, as a function of its operands."""
+    encoding = dataclasses.replace(encoding, implementation=implementation)
+    return functools.partial(getattr(_internal, operation), encoding=encoding, **options)
 
 
 def positions(rows, encoding):

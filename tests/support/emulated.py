@@ -20,8 +20,9 @@ import numpy as np
 
 import emulator
 from lib import h100, ptx
-from pallas_kernels import _backend
+from pallas_kernels import _backend, _internal
 
+OPERATIONS = "quantize", "dequantize_sum", "requantize_sum", "quantize_difference", "add_difference"
 FEW = 7  # The length of a dimension that stands for the end of a far longer one.
 _kernels = {}  # The compiler reports a kernel only the first time.
 
@@ -78,11 +79,11 @@ def main():
     os.environ["JAX_NUM_CPU_DEVICES"] = "4"  # The examples then make up none of their own.
     jax.config.update("jax_num_cpu_devices", 4)
     card, calls = h100.devices(1, 1)[0], collections.Counter()
-    turn = threading.Lock()
+    lock = threading.Lock()
 
-    def run(operation, implementation, *operands, **options):
-        f = functools.partial(_backend.run, operation, implementation, **options)
-        if implementation != "mosaic_gpu":
+    def run(operation, *operands, **options):
+        f = functools.partial(getattr(_backend, operation), **options)
+        if options["encoding"].implementation != "mosaic_gpu":
             calls["xla"] += 1
             return f(*operands)
         types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
@@ -92,7 +93,7 @@ def main():
 
         def call(*arrays):
             calls[operation] += 1
-            with turn:  # Four devices' threads would only fight over the interpreter.
+            with lock:  # Four devices' threads would only fight over the interpreter.
                 found = emulate(kernel, range(programs), arrays, results, room=room)
             return jax.tree.unflatten(jax.tree.structure(results), found)
 
@@ -105,7 +106,8 @@ def main():
 
     sys.argv.pop(0)
     sys.path.insert(0, os.path.dirname(sys.argv[0]))
-    with mock.patch("zeropp_jax._comm.wire.run", run):
+    patched = {name: functools.partial(run, name) for name in OPERATIONS}
+    with mock.patch.multiple(_internal, **patched):
         runpy.run_path(sys.argv[0], run_name="__main__")
     print(f"Codec calls: {dict(calls)}")
 

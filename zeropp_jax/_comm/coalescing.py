@@ -1,6 +1,7 @@
-"""One cross-node collective for several leaves, each in its own format. It runs per device.
+"""Coalesces the cross-node collectives of several leaves into one. It runs inside a `shard_map`.
 
-A link carries one collective at a time, so only a single one can take up a whole layer's compute.
+A link carries one collective at a time, so only a single one can overlap all of a layer's compute.
+Each leaf keeps its own wire format.
 """
 
 import itertools
@@ -9,21 +10,27 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-Parcels = dict[str, jax.Array]  # Wires, joined along their last axis, by the name of their dtype.
+FlatBuffers = dict[str, jax.Array]  # Payloads, concatenated along their last axis, by dtype name.
 
 
-def send(wires: Sequence[jax.Array], collective: Callable[[jax.Array], jax.Array]) -> Parcels:
-    names = dict.fromkeys(wire.dtype.name for wire in wires)
+def communicate(
+    payloads: Sequence[jax.Array], collective: Callable[[jax.Array], jax.Array]
+) -> FlatBuffers:
+    """Concatenates the payloads of each dtype, and runs `collective` once on each such buffer."""
+    names = dict.fromkeys(x.dtype.name for x in payloads)
     return {
-        name: collective(jnp.concatenate([x for x in wires if x.dtype.name == name], axis=-1))
+        name: collective(jnp.concatenate([x for x in payloads if x.dtype.name == name], axis=-1))
         for name in names
     }
 
 
-def unpack(parcels: Parcels, wires: Sequence[jax.Array]) -> list[jax.Array]:
-    """What arrived in place of each of `wires`."""
+def split(buffers: FlatBuffers, payloads: Sequence[jax.Array]) -> list[jax.Array]:
+    """Splits the result of `communicate` into what was received for each of the sent `payloads`."""
     parts = {}
-    for name, parcel in parcels.items():
-        ends = itertools.accumulate(x.shape[-1] for x in wires if x.dtype.name == name)
-        parts[name] = iter(jnp.split(parcel, list(ends)[:-1], axis=-1))
-    return [next(parts[wire.dtype.name]) for wire in wires]
+    for name, buffer in buffers.items():
+        ends = itertools.accumulate(x.shape[-1] for x in payloads if x.dtype.name == name)
+        parts[name] = iter(jnp.split(buffer, list(ends)[:-1], axis=-1))
+    return [next(parts[x.dtype.name]) for x in payloads]
+
+
+Parcels, send, unpack = FlatBuffers, communicate, split

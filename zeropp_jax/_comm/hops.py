@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from pallas_kernels._rows import Cut, Rows, pad_to
+from pallas_kernels._internal import Cut, Rows, pad_to
 from zeropp_jax._comm import zero_flags
 from zeropp_jax._comm.codec import Codec
 from zeropp_jax._comm.route import Level, Route
@@ -85,13 +85,13 @@ def reduce(terms: jax.Array, route: Route, start: Level, stop: Level) -> jax.Arr
         wire, form = _exchange_inside(terms[0], route), route.in_node
     else:
         wire, form = (
-            exchange_across(leave_node(terms, route, start), route.mesh_info),
+            all_to_all_cross_node(encode_node_sum(terms, route, start), route.mesh_info),
             route.cross_node,
         )
     return _sum_to_shard(wire, route, form, own_reach(terms, route, start))[None]
 
 
-def leave_node(terms: jax.Array, route: Route, start: Level) -> jax.Array:
+def encode_node_sum(terms: jax.Array, route: Route, start: Level) -> jax.Array:
     """The node's sum of a gradient, encoded: `(nodes, *stack, bytes)`."""
     gradient, formats = terms[0], (route.in_node, route.cross_node)
     if start == Level.NODE:
@@ -138,7 +138,7 @@ def _sum_in_node(wire: jax.Array, route: Route) -> jax.Array:
 
 
 @jax.named_scope("gradients_cross_node")
-def exchange_across(wire: jax.Array, mesh_info: MeshInfo) -> jax.Array:
+def all_to_all_cross_node(wire: jax.Array, mesh_info: MeshInfo) -> jax.Array:
     return _exchange(wire, mesh_info.inter_node_axes)
 
 
@@ -215,7 +215,7 @@ def _by_device(pieces: jax.Array) -> jax.Array:
     return lax.collapse(lax.collapse(pieces, 2, 4), 0, 2)
 
 
-def sum_arrivals(wire: jax.Array, route: Route, reach: jax.Array | None) -> jax.Array:
+def sum_received(wire: jax.Array, route: Route, reach: jax.Array | None) -> jax.Array:
     """This device's shard of the gradient, from the terms of the piece that it has to sum."""
     return _sum_to_shard(wire, route, route.cross_node, reach)
 
@@ -244,7 +244,7 @@ def _sum_to_shard(
         if route.mesh_info.count(axes) > 1:
             rows = Rows.last_axis((*route.layout.rows_shape[:-1], pieces * length))
             piece = decode(rows)
-            form = returning(outward)
+            form = copies_format(outward)
             with jax.named_scope("gradients_encode"):
                 wire = form.encode(piece, rows)
             with jax.named_scope("gradients_to_copies"):
@@ -269,9 +269,15 @@ def _flagged_piece(flags: jax.Array, route: Route) -> jax.Array:
     return _own(pieces, sum(layout.copy_axes, ()))[0, 0]
 
 
-def returning(outward: Format) -> Format:
+def copies_format(outward: Format) -> Format:
     """A finished sum returns as int8, so that it loses next to nothing more, and no zero."""
     if isinstance(outward, Plain):
         return dataclasses.replace(outward, flags=0)
     block_size = max(outward.block_size, 256)
     return Packed(Codec(8, block_size, implementation=outward.codec.implementation))
+
+
+leave_node = encode_node_sum
+exchange_across = all_to_all_cross_node
+sum_arrivals = sum_received
+returning = copies_format

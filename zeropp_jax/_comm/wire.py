@@ -5,16 +5,14 @@ A gradient's row ends in its flags. `encode` leaves room for them, and `mark` fi
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_kernels._backend import run
-from pallas_kernels._format import ALIGNMENT, DTYPES, Encoding
-from pallas_kernels._rows import Rows, pad_to
+from pallas_kernels import _internal
+from pallas_kernels._internal import ALIGNMENT, DTYPES, Encoding, Rows, pad_to
 from zeropp_jax._comm.codec import Codec, untransformed
 
 
@@ -76,35 +74,38 @@ class Packed:
         return _bit_bytes(self.flags)
 
     @property
-    def _encoding(self) -> Encoding:
+    def encoding(self) -> Encoding:
         codec = self.codec
-        return Encoding(codec.bits, self.block_size, codec.hadamard, joined=True, room=self.room)
+        return Encoding(
+            codec.bits, self.block_size, codec.hadamard, True, self.room, codec.implementation
+        )
 
     def row_bytes(self, size: int) -> int:
-        return self._encoding.row_bytes(size)
+        return self.encoding.row_bytes(size)
 
     def encode(self, x: jax.Array, rows: Rows) -> jax.Array:
-        return self._run("quantize", x.astype(_kernel_dtype(x.dtype)), rows=rows)[0]
+        x = x.astype(_kernel_dtype(x.dtype))
+        return _internal.quantize(x, rows=rows, encoding=self.encoding)[0]
 
     def decode_sum(self, wire: jax.Array, rows: Rows, dtype: DTypeLike) -> jax.Array:
         """The sum over the first axis, taken in float32, in the shape `rows.shape`."""
         wire = wire.reshape(len(wire), *rows.leading, self.row_bytes(rows.length))
-        total = self._run("dequantize_sum", (wire,), rows=rows, dtype=_kernel_dtype(dtype))
+        total = _internal.dequantize_sum(
+            (wire,), rows=rows, encoding=self.encoding, dtype=_kernel_dtype(dtype)
+        )
         return total.astype(dtype)
 
     def encode_difference(
         self, target: jax.Array, base: jax.Array, rows: Rows, row: jax.Array
     ) -> jax.Array:
         """From the row of `base` with that number to `target`, rounded to the dtype of `base`."""
-        return self._run("quantize_difference", target, base, row, rows=rows)[0]
+        return _internal.quantize_difference(target, base, row, rows=rows, encoding=self.encoding)[
+            0
+        ]
 
     def add_difference(self, base: jax.Array, wire: jax.Array, rows: Rows) -> jax.Array:
         wire = wire.reshape(*rows.leading, self.row_bytes(rows.length))
-        return self._run("add_difference", base, (wire,), rows=rows)
-
-    def _run(self, operation: str, *operands: Any, **options: Any) -> Any:
-        implementation = self.codec.implementation
-        return run(operation, implementation, *operands, encoding=self._encoding, **options)
+        return _internal.add_difference(base, (wire,), rows=rows, encoding=self.encoding)
 
 
 Format = Plain | Packed
@@ -161,7 +162,9 @@ def sum_and_recode(
         and isinstance(target, Packed)
         and dataclasses.replace(source.codec, bits=target.codec.bits) == target.codec
     ):
-        return source._run("requantize_sum", (wire,), rows=rows, bits=target.codec.bits)[0]
+        return _internal.requantize_sum(
+            (wire,), rows=rows, encoding=source.encoding, bits=target.codec.bits
+        )[0]
     return target.encode(source.decode_sum(wire, rows, dtype), rows)
 
 

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels._rows import Rows
+from pallas_kernels._internal import Rows
 from zeropp_jax._sharding.layout import Layout
 
 Spans = tuple[int, ...]  # For each kind of flag, the dimension of a layer that it spans.

@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 import jax
 
-from pallas_kernels._format import ALIGNMENT
-from pallas_kernels._rows import pad_to
+from pallas_kernels._internal import ALIGNMENT, pad_to
 
 
 def send(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from pallas_kernels._rows import Rows, pad_to
+from pallas_kernels._internal import Rows, pad_to
 from zeropp_jax._sharding.alignment import send
 from zeropp_jax._sharding.mesh_info import Axes, MeshInfo, spec_of
 

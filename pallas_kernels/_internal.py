@@ -1,0 +1,19 @@
+"""All that `zeropp_jax` uses beyond the public names. It may import no other private module.
+
+The five operations are those of `_interface.Backend`, on the back end that `encoding` names.
+Unlike the public functions, they check nothing, and use the rows of an array where they lie.
+"""
+
+# ruff: noqa: F401
+from pallas_kernels._backend import (
+    add_difference,
+    dequantize_sum,
+    quantize,
+    quantize_difference,
+    requantize_sum,
+)
+from pallas_kernels._cards import obstacle, unsupported
+from pallas_kernels._difference import add_to_base, subtract_base
+from pallas_kernels._format import ALIGNMENT, DTYPES, Encoding
+from pallas_kernels._rows import Cut, Rows, pad_to
+from pallas_kernels._self_test import PEERS, BuildError, mismatches, trials
