@@ -169,6 +169,7 @@ def test_a_refresh_takes_the_same_spellings():
 def test_numpys_scalars_count_as_pythons():
     zero = zpp.Zero(mesh_of(), stage=np.int64(2), min_shard_size=np.int32(8), strict=np.True_)
     assert zero in {zpp.Zero(mesh_of(), stage=2, min_shard_size=8, strict=True)}
+    assert repr(zpp.Codec(np.int64(4), np.int32(64))) == repr(zpp.Codec(4, 64))
     assert type(zero.report(mlp_loss, *mlp(layers=1)).stage) is int
 
 

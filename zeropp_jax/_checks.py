@@ -36,6 +36,12 @@ def integer(name: str, value: Any, low: int = 0, high: float = math.inf) -> int:
     return int(value)
 
 
+def number(name: str, value: Any, low: float, high: float) -> float:
+    if isinstance(value, bool) or not (isinstance(value, numbers.Real) and low <= value <= high):
+        raise invalid(name, value, f"a number from {low:g} to {high:g}")
+    return float(value)
+
+
 def optional_float_dtype(name: str, value: Any) -> jnp.dtype | None:
     try:
         if value is None or jnp.dtype(value) in (jnp.float32, jnp.bfloat16, jnp.float16):

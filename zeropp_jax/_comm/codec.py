@@ -35,9 +35,11 @@ class Codec:
     def __post_init__(self) -> None:
         pallas_kernels.check_format(self.bits, self.block_size, self.hadamard)
         pallas_kernels.check_implementation(self.implementation)
+        for name, kind in ("bits", int), ("block_size", int), ("hadamard", bool):
+            object.__setattr__(self, name, kind(getattr(self, name)))  # They may be NumPy's.
 
     def __str__(self) -> str:
-        return f"int{self.bits}/{self.block_size}{' Hadamard' * self.hadamard}"
+        return f"int{self.bits}/{self.block_size}{' Hadamard' if self.hadamard else ''}"
 
 
 CodecPair = tuple[Codec | None, Codec | None]  # For gradients: inside a node, and across nodes.
@@ -85,5 +87,5 @@ def _codec(name: str, given: Any, usual: Codec, forms: str = _FORMS) -> Codec | 
         return given
     if _checks.is_integer(given) and given in (8, 4, 2):
         block_size = 64 if given == 2 else usual.block_size
-        return dataclasses.replace(usual, bits=int(given), block_size=block_size)
+        return dataclasses.replace(usual, bits=given, block_size=block_size)
     return usual if _checks.flag(name, given, forms) else None
