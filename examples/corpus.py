@@ -1,6 +1,7 @@
 """Text for a language model to train on."""
 
-import codecs
+import json
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -13,10 +14,9 @@ def read_text(path: Path | None) -> str:
     if path is None:
         # Topics quote each other. Without the repeats, held-out text really is unseen.
         return "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
-    with path.open("rb") as file:
-        utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    data = path.read_bytes()
     try:
-        text = path.read_text(encoding="utf-16" if utf16 else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeError as error:
         raise ValueError(
             f"{path} is not UTF-8 text ({error}): convert it, say with iconv."
@@ -25,7 +25,7 @@ def read_text(path: Path | None) -> str:
         raise ValueError(
             f"{path} has NUL bytes, so it is not UTF-8 text: convert it, say with iconv."
         )
-    return text
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def split(ids: Iterable[int], length: int) -> tuple[np.ndarray, np.ndarray]:

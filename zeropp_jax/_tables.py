@@ -1,4 +1,4 @@
-"""Sizes, times and tables as text."""
+"""Formats sizes, times and tables for the report and the commands."""
 
 import math
 from collections.abc import Sequence
@@ -14,5 +14,6 @@ def as_time(seconds: float) -> str:
 
 
 def as_table(rows: Sequence[Sequence[str]]) -> str:
+    """Returns the rows as lines of left-aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

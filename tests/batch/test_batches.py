@@ -94,8 +94,8 @@ def test_other_differences_end_the_job(tmp_path, args, mesh, message):
 
 
 @pytest.mark.slow
-def test_a_batch_that_is_drawn_ahead_and_never_used_is_no_fault(tmp_path):
-    done = launch(tmp_path, "drawn ahead", "thread")
+def test_a_batch_that_is_prefetched_and_never_used_is_no_fault(tmp_path):
+    done = launch(tmp_path, "prefetched", "thread")
     assert (done.returncode, "zeropp_jax:" in done.stderr) == (0, False), done.stderr
     assert_right_losses(first_process(done), feeder.STEPS)
 
@@ -165,11 +165,13 @@ def fed(first, second, now=0):
     return comparison
 
 
-def test_threads_may_take_turns_differently():
+@pytest.mark.quick
+def test_threads_may_interleave_differently():
     training, evaluation = [call(1, 1), call(2, 2)], [call(1, 7, "main"), call(1, 8, rank=1)]
     assert fed(training + evaluation, evaluation + training).overdue(1000) is None
 
 
+@pytest.mark.quick
 def test_workers_may_take_different_batches_but_not_have_different_ones():
     def worked(*values):
         return [call(1 + i // 2, x, rank=i % 2, alone=False) for i, x in enumerate(values)]
@@ -186,6 +188,7 @@ def test_workers_may_take_different_batches_but_not_have_different_ones():
     assert "n is 1 in process 0 and 2 in process 1" in comparison.overdue(1)
 
 
+@pytest.mark.quick
 def test_each_thread_counts_its_own_calls():
     Batch.next((0, 1), {}, None)
     with concurrent.futures.ThreadPoolExecutor(1, "test of calls") as pool:
@@ -193,6 +196,7 @@ def test_each_thread_counts_its_own_calls():
     assert [x[1:4] for x in calls] == [(0, 1, True), (0, 1, True), (0, 2, True)]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("joined", "is_one_host", "want"),
     [
@@ -204,12 +208,13 @@ def test_each_thread_counts_its_own_calls():
     ],
 )
 def test_where_the_first_process_is_sought(monkeypatch, joined, is_one_host, want):
-    monkeypatch.setattr(peers._cluster, "joined", joined)
+    monkeypatch.setattr(peers.initialize, "joined", joined)
     monkeypatch.setattr(socket, "gethostname", lambda: "own")
     monkeypatch.setattr(socket, "gethostbyname", lambda _: "127.0.1.1")  # As on Debian.
     assert peers._own_names(is_one_host) == want
 
 
+@pytest.mark.quick
 def test_only_the_latest_batches_are_kept():
     comparison = Comparison(range(64))
     for number in range(3000):

@@ -11,6 +11,8 @@ from commands import refusal
 from zeropp_jax._cli.main import main
 from zeropp_jax._cli.remote.hosts import read_hostfile
 
+pytestmark = pytest.mark.quick
+
 
 def vm(name, address, size="Standard_ND96isr_H100_v5", **changes):
     return {
@@ -41,7 +43,7 @@ def listing(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_running_vms_from_a_pipe(capfd, monkeypatch, encoding):
     data = json.dumps(VMS, indent=2).replace("\n", "\r\n").encode(encoding)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))

@@ -133,6 +133,7 @@ def test_a_link_that_hangs(tmp_path):
     assert re.match("The stage 'cross-node link' hangs on node0: .* NCCL_SOCKET_IFNAME", problem)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("options", "message"),
     [

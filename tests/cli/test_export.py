@@ -170,6 +170,7 @@ def test_flax_containers_and_trained_scalars():
     assert chosen(trained | {"o": optax.adam(1).init(trained), "loss": 2.0}) == [*trained]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("tree", "reason"),
     [
@@ -251,6 +252,7 @@ def test_an_existing_file_survives_all_but_a_whole_forced_export(tmp_path, capfd
     assert os.listdir(out.parent) == [out.name]
 
 
+@pytest.mark.quick
 @pytest.mark.usefixtures("either_kind_of_partial_file")
 def test_a_file_that_appears_meanwhile_is_kept(out):
     with pytest.raises(ValueError, match="exists"), files.new_file(out, overwrite=False):

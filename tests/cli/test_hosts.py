@@ -57,6 +57,8 @@ def slots(capfd, *options):
         HOSTFILE.replace("\n", "\r").encode(),
         HOSTFILE.encode("utf-8-sig"),
         HOSTFILE.replace("\n", "\r\n").encode("utf-16"),
+        HOSTFILE.encode("utf-16-be"),
+        HOSTFILE.encode("utf-32"),
         HOSTFILE.replace(" ", "\t").encode(),
         HOSTFILE.replace(" ", "\u00a0").encode(),
         f"# Grüße\n\n  \t\n{HOSTFILE}\n  # d slots=4\n".encode(),
@@ -85,12 +87,13 @@ def test_hostfiles_read_alike(tmp_path, capfd, data):
         ("a;b slots=4\n", "'a;b' is no host name"),
         ("# Nobody.\n", "lists no host"),
         ("a slots=4\nb slots=8\n", "uneven: a has 4 and b has 8"),
-        ("a\0 slots=4\n", "not UTF-8 text"),
+        ("a slots=4\nb\0 slots=4\n", r"line 2: 'b\\x00' is no host name"),
+        ("a slots=4  # Gr\udcfc\udcdfe\n", "hosts is not UTF-8 text .* byte 0xfc"),
         ("localhost slots=4\nb slots=4\n", "cannot reach the first one as localhost"),
     ],
 )
 def test_a_bad_hostfile_gets_one_line(tmp_path, capfd, text, message):
-    (tmp_path / "hosts").write_bytes(text.encode())
+    (tmp_path / "hosts").write_bytes(text.encode(errors="surrogateescape"))
     assert re.search(message, refusal(capfd, "launch", "--dry-run", "-H", "hosts", "train.py"))
 
 
@@ -168,7 +171,7 @@ def test_without_a_hostfile_filters_choose_among_the_local_gpus(tmp_path, capfd,
     assert slots(capfd) == {"localhost": ""}
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "no GPU here" in refusal(capfd, "launch", "--num_gpus", "1", "train.py")
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nprintf 'GPU %s: H100 (UUID: x)\\n' 0 1 2\n")
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nprintf '580.65.0%s\\n' 6 6 6\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     assert slots(capfd, "--exclude", "localhost:1") == {"localhost": "0,2"}
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "6,7")

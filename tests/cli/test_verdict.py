@@ -1,9 +1,13 @@
 """What `zeropp check` makes of findings that only a faulty cluster gives."""
 
+from pathlib import Path
+
 import pytest
 
-from zeropp_jax._cli.checks import verdict
-from zeropp_jax._cli.remote.job import Trouble
+from zeropp_jax._cli.checks import software, verdict
+from zeropp_jax._cli.remote.job import Abort
+
+pytestmark = pytest.mark.quick
 
 SOUND = dict(
     stage="exit",
@@ -37,6 +41,13 @@ def test_each_fault_is_one_problem(found, message):
 
 
 def test_a_hang_names_the_host_that_is_furthest_behind():
-    text = verdict.interruption(hosts(stage="training"), Trouble(1, "no news", TimeoutError()))
+    text = verdict.interruption(hosts(stage="training"), Abort(1, "no news", TimeoutError()))
     assert text.startswith("The stage 'training' hangs on b: no news.")
     assert "overlap=False" in text
+
+
+@pytest.mark.parametrize("name", ["zeropp_jax/_zero.py", "pallas_kernels/__init__.py"])
+def test_hosts_whose_source_differs_have_different_versions(monkeypatch, name):
+    before, read = software.versions()["zeropp-jax"], Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda x: read(x) + b"#" if x.match(name) else read(x))
+    assert software.versions()["zeropp-jax"] != before

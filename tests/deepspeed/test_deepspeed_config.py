@@ -5,6 +5,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -67,19 +68,23 @@ def nested(**keys):
     return content
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "data",
     [
         PLAIN.encode(),
         PLAIN.encode("utf-8-sig"),
         PLAIN.encode("utf-16"),
+        PLAIN.encode("utf-16-le"),
+        PLAIN.encode("utf-32"),
+        PLAIN.replace("\n", " # Why.\r").encode(),
         PLAIN.replace("\n", "\r\n").encode(),
         ("// Ours.\n" + PLAIN.replace(",\n", ", # Why.\n /* More. */") + " // End.").encode(),
         PLAIN.replace("true}", "true,}").replace("true\n  }", "true,\n  },").encode(),
         PLAIN.replace("500000000", "5e8").replace("15099494", "15099494.4").encode(),
         PLAIN.replace("64", "6.4e1").replace("\n", "").encode(),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_how_a_file_is_written_changes_nothing(tmp_path, data):
     (tmp_path / "ds.json").write_bytes(data)
@@ -89,35 +94,44 @@ def test_how_a_file_is_written_changes_nothing(tmp_path, data):
     assert (config.optimizer, config.learning_rate, config.loss_scale(None)) == (None, None, None)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (PLAIN.replace('"stage": 3', '"stage": 3, "stage": 3'), f"duplicate key {ZERO}.stage:"),
+        (
+            PLAIN.replace('e": 3', 'e": 3, "stage": 2'),
+            "duplicate key stage, with the values [3, 2]",
+        ),
+        (PLAIN.replace('"job_name"', '"enabled"'), "duplicate key enabled"),
         (PLAIN.replace('"stage": 3,', '"stage" 3,'), "line 7, column 13"),
         (PLAIN + PLAIN, "line 14, column 2. Extra data"),
         (PLAIN + " /* open", "truncated"),
         (PLAIN.replace("64", "1e999"), "number that is too large"),
         (PLAIN.replace("64", "9" * 5000), "number that is too large"),
-        (PLAIN + " " * 10**6, "too large, above 1 MB"),
-        ('{"wandb": ' + "[" * 10**5, "nested too deep"),
-        ('{"wandb": ' * 40 + "1" + "}" * 40, "nested too deep"),
-        ("{a: n" + "," * 900_000, "line that is too long"),
+        (PLAIN + " " * 10**5, "too large, above 100 kB"),
+        ('{"wandb": ' + "[" * 10**4, "nested too deep"),
+        ('{"wandb": ' * 5000 + "1" + "}" * 5000, "nested too deep"),
+        ("{a: n" + "," * 900_000, "too large"),
+        ("{a: n" + "," * 90_000, "ends too early"),
+        ("{a: '''open", "truncated"),
         ("// Nothing.", "is empty"),
         ("[1]", "not an object"),
-        ("\0", "not UTF-8 text"),
-        (PLAIN.replace("true}", "True}"), "has True in line 4, which is no JSON value"),
-        ('// a: b}\n{"a": "c: d}", "e": [0.9, .999],\n"f": 1}', "has .999 in line 2"),
-        ('{"lr": auto}', "has auto in line 1"),
-        ('{"a": "' + '\\"' * 400_000, "truncated"),
+        ("\0", "not an object"),
+        (PLAIN.replace("ü", "\udcfc"), "not UTF-8 text"),
+        (PLAIN.replace("true}", "True}"), "A value without quotes, such as True for true"),
+        ('// a: b}\n{"a": "c: d}", "e": [0.9, .999],\n"f": 1}', "line 3, column 4"),
+        ('{"lr": auto}', "A value without quotes"),
+        ('{"a": "' + '\\"' * 40_000, "truncated"),
     ],
-    ids=range(17),
+    ids=range(21),
 )
 def test_a_broken_file(tmp_path, text, message):
-    (tmp_path / "ds.json").write_text(text, "utf-8")
+    (tmp_path / "ds.json").write_text(text, "utf-8", "surrogateescape")
     with pytest.raises(ValueError, match=f"ds.json .*{re.escape(message)}"):
         load(str(tmp_path / "ds.json"))
 
 
+@pytest.mark.quick
 def test_a_file_that_is_cut_anywhere_is_called_truncated(tmp_path):
     for text in PLAIN, json.dumps(json.loads(PLAIN)):
         for end in range(1, len(text)):
@@ -126,6 +140,7 @@ def test_a_file_that_is_cut_anywhere_is_called_truncated(tmp_path):
                 load(tmp_path / "ds.json")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("content", "options"),
     [
@@ -161,6 +176,7 @@ def test_the_plan(content, options):
     assert zero == zpp.Zero(mesh_of(), **(dict(min_shard_size=10**5) | options))
 
 
+@pytest.mark.quick
 def test_the_callers_options_win_and_other_axes_get_no_rows():
     mesh, rules = own_mesh(pod=2, local=2, model=2), [zpp.Rule("w", dim=0)]
     options = dict(node_axis="pod", quantized_gradients="paper", rules=rules)
@@ -170,6 +186,7 @@ def test_the_callers_options_win_and_other_axes_get_no_rows():
     assert config.batch_size == 12
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("content", "batch_size", "microbatches"),
     [
@@ -219,6 +236,14 @@ def test_any_precision_skips_a_non_finite_gradient_and_keeps_its_state_tree(cont
     assert_close((update, state), (0 * params, plain.init(params)), 0)
 
 
+@pytest.mark.quick
+def test_numpys_scalars_count_as_pythons():
+    content = nested(z__stage=np.int64(2), z__zero_quantized_weights=np.True_) | {PARTS: "auto"}
+    config = load(content, auto={PARTS: np.int32(2)}, min_shard_size=np.int64(8))
+    assert config.zero == zpp.Zero(mesh_of(), stage=2, quantized_weights=True, min_shard_size=8)
+    assert (type(config.microbatches), config.microbatches) == (int, 2)
+
+
 def test_float16_as_an_option_is_scaled_too():
     config = load(nested(bf16__enabled=True), optimizer=optax.sgd(1), compute_dtype="float16")
     assert config.loss_scale(config.optimizer.init(jnp.ones(1))) == 2**16
@@ -232,6 +257,7 @@ def test_frozen_leaves_get_no_state_and_no_decay():
     assert (updates, optax.tree.get(state, "mu")[0]) == ([0, -0.25], None)
 
 
+@pytest.mark.quick
 def test_missing_auto_values_come_in_one_error():
     with pytest.raises(ValueError, match='"auto" needs a value for') as caught:
         load(OPEN)
@@ -240,6 +266,7 @@ def test_missing_auto_values_come_in_one_error():
     assert f"{ZERO}.reduce_bucket_size" in optional
 
 
+@pytest.mark.quick
 def test_the_precision_is_never_left_open():
     with pytest.raises(ValueError, match=r"a value for fp16\.enabled, bf16\.enabled: pass auto"):
         load(OPEN, auto=FILLED)
@@ -248,6 +275,7 @@ def test_the_precision_is_never_left_open():
     assert load(OPEN, auto=FILLED, compute_dtype="bfloat16").zero.compute_dtype == "bfloat16"
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("content", "options", "lost"),
     [
@@ -263,11 +291,13 @@ def test_what_needs_an_optimizer_asks_for_one(content, options, lost):
         load(content, **options)
 
 
+@pytest.mark.quick
 def test_what_is_switched_off_needs_no_optimizer():
     content = nested(gradient_clipping=0, fp16__enabled=False, z__offload_optimizer__device="none")
     assert load(content).optimizer is None
 
 
+@pytest.mark.quick
 def test_auto_values_are_filled_in():
     config = load(OPEN, auto=FILLED | {"bf16.enabled": False, "fp16.enabled": False})
     assert (config.zero.compute_dtype, config.zero.min_shard_size) == (None, 10**5)
@@ -277,6 +307,7 @@ def test_auto_values_are_filled_in():
     assert (config.microbatches, config.learning_rate(7)) == (4, 0.5)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("content", "key", "feature"),
     [
@@ -300,6 +331,7 @@ def test_what_we_lack_is_refused_unless_it_is_ignored(content, key, feature):
     assert load(content, ignore=[key]) == load({})
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -339,6 +371,7 @@ def test_a_bad_config(content, message):
         load(content)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
@@ -358,6 +391,7 @@ def test_a_bad_argument(content, options, message):
         load(content, **options)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("content", "message"),
     [

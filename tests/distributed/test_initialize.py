@@ -1,15 +1,19 @@
 """What `initialize` makes of each launcher's variables. JAX's own function is recorded, not run."""
 
 import importlib.util
+import json
 import os
 import socket
 
 import jax
+import numpy as np
 import pytest
 
 import zeropp_jax as zpp
 from commands import free_port
 from zeropp_jax import initialize  # Now, while JAX's own function is still there to inspect.
+
+pytestmark = pytest.mark.quick
 
 RANKS = "MASTER_ADDR=head MASTER_PORT=7 WORLD_SIZE=4 RANK=3"
 SLURM = "SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 SLURM_LOCALID=1 SLURM_STEP_NUM_NODES="
@@ -121,6 +125,14 @@ def test_overrides_win(joined):
     assert joined("", cluster_detection_method="k8s") == [{"cluster_detection_method": "k8s"}]
 
 
+def test_numpys_integers_reach_jax_as_pythons(joined):
+    given = FOURTH | dict(initialization_timeout=5)
+    as_numpy = {name: np.int64(x) for name, x in given.items()}
+    (settings,) = joined(RANKS, **as_numpy, local_device_ids=np.arange(2))
+    assert json.loads(json.dumps(settings)) == EXPLICIT | given | dict(local_device_ids=[0, 1])
+    assert zpp.make_mesh(np.int32(4)) == zpp.make_mesh(4)
+
+
 @pytest.mark.parametrize(
     ("variables", "overrides", "message"),
     [
@@ -133,6 +145,9 @@ def test_overrides_win(joined):
         (f"{RANKS} MASTER_PORT=70000", {}, "'head:70000' is not valid"),
         (f"{RANKS} LOCAL_RANK=3 CUDA_VISIBLE_DEVICES=0,1", {}, "means GPU 3 .* sees 2"),
         (MPI, {}, "set MASTER_ADDR .* or install mpi4py"),
+        (RANKS, {"process_id": "3"}, "process_id='3' is not valid: use a whole number"),
+        (RANKS, {"local_device_ids": [0.5]}, "local_device_ids=0.5 is not valid"),
+        (RANKS, {"coordinator_address": 7}, "coordinator_address=7 is not valid"),
         ("", {"timeout": 3}, "timeout=3 is no argument"),
     ],
 )

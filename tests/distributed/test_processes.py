@@ -155,6 +155,10 @@ def test_a_shared_folder_alone(tmp_path, monkeypatch):
     assert os.listdir("a/b") == []
     assert zpp.shared_folder("gs://bucket/run") == "gs://bucket/run"
     Path("file").touch()
-    for path, message in [("file", "no folder that process 0 can write"), ("", "names no folder")]:
+    for path, message in [
+        ("file", "no folder that process 0 can write"),
+        ("", "names no folder"),
+        (None, "path=None is not valid"),
+    ]:
         with pytest.raises(ValueError, match=message):
             zpp.shared_folder(path)

@@ -117,14 +117,16 @@ def test_bad_input_gets_one_line(tmp_path):
         assert "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.quick
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_text_reads_alike_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "text").write_text(TEXT, encoding=encoding, newline=newline)
     assert corpus.read_text(tmp_path / "text") == TEXT
 
 
-@pytest.mark.parametrize("data", [TEXT.encode("latin-1"), "plain".encode("utf-16-le")])
+@pytest.mark.quick
+@pytest.mark.parametrize("data", [TEXT.encode("latin-1"), "Текст и код".encode("utf-16-le")])
 def test_other_encodings_are_refused(tmp_path, data):
     (tmp_path / "text").write_bytes(data)
     with pytest.raises(ValueError, match="not UTF-8"):

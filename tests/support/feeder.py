@@ -44,7 +44,7 @@ def batches(case, rank):
             if case == "scalar":
                 rows["count"] += 1
         yield rows
-    if case == "drawn ahead" and rank == 0:
+    if case == "prefetched" and rank == 0:
         yield batch(STEPS + 1, rank)
 
 
@@ -74,7 +74,7 @@ def shard_while_the_first_is_stopped(zero):
 
 
 def main(case, *options):
-    peers._TICK_SECONDS, comparison._PATIENCE_SECONDS = 1, 2
+    peers._TICK_SECONDS, comparison._WAIT_SECONDS = 1, 2
     zpp.initialize()
     if case == "cached":
         jax.config.update("jax_compilation_cache_dir", "cache")
@@ -90,8 +90,8 @@ def main(case, *options):
     for i, rows in enumerate(prefetched(sharded) if "thread" in options else sharded):
         if i < STEPS:
             print("loss", float(jax.block_until_ready(step(w, rows))[0]), flush=True)
-    if case == "stall" or (case == "drawn ahead" and rank == 0):
-        time.sleep(4 if case == "drawn ahead" else 100)
+    if case == "stall" or (case == "prefetched" and rank == 0):
+        time.sleep(4 if case == "prefetched" else 100)
     if case in ("scalar", "length"):
         zpp.shared_folder("saved")
 

@@ -1,1 +1,1 @@
-"""Assembles a global batch from each process's rows, and checks that the processes agree."""
+"""Assembles a global batch from each process's part, and checks that the processes agree."""

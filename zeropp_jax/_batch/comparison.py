@@ -1,4 +1,4 @@
-"""Compares what each process has given `shard_batch` with what the first one has."""
+"""Compares each process's batches with the first process's. It does no I/O of its own."""
 
 import collections
 import dataclasses
@@ -11,14 +11,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 # How long a batch that one process's threads have sharded may take to show up in another's.
-_PATIENCE_SECONDS = 30
+_WAIT_SECONDS = 30
 _MAIN = "main"
 _own = threading.local()
 _threads: dict[object, Iterator[int]] = collections.defaultdict(itertools.count)
 
 
 class Batch(NamedTuple):
-    """One call of `shard_batch`.
+    """A description of one call of `shard_batch`.
 
     Attributes:
       thread: The kind of thread that made it: its class and its name, without numbers.
@@ -38,6 +38,7 @@ class Batch(NamedTuple):
 
     @classmethod
     def next(cls, processes: tuple[int, ...], leaves: dict[str, str], checksum: int | None) -> Self:
+        """Describes the current thread's next call, on a mesh of these processes."""
         kind = _kind(threading.current_thread())
         counters = vars(_own).setdefault("counters", {})
         if processes not in counters:
@@ -58,21 +59,22 @@ class _History:
 
 
 class Comparison:
-    """Calls are paired by thread and number, since threads take turns differently in each process.
+    """Finds batches that differ between processes.
 
-    Workers that share a queue also take different batches. So theirs differ only if one is still
-    missing from the other process a while later.
+    Calls are paired by thread and by number, since threads interleave differently in each process.
+    The workers of a pool may also take batches in another order. So a pair of theirs that does not
+    match is only an error if one of the two is still missing from the other process a while later.
     """
 
     def __init__(self, processes: Sequence[int]) -> None:
         self._first, *self._others = processes
         self._size = max(2**16 // len(processes), 2**10)
         self._histories = {p: _History(collections.OrderedDict()) for p in processes}
-        self._doubts: list[tuple[float, int, Batch, Batch]] = []
+        self._unmatched: list[tuple[float, int, Batch, Batch]] = []
         self._reordered = False
 
     def add(self, process: int, batch: Batch, now: float) -> str | None:
-        """Notes a batch, and returns the message for a difference that it shows."""
+        """Records a process's batch, and returns an error message if it shows a difference."""
         history, place = self._histories[process], batch[:3]
         history.latest[place] = batch._replace(leaves=sys.intern(batch.leaves))
         history.count, history.time = history.count + 1, now
@@ -87,7 +89,7 @@ class Comparison:
             if ours.leaves != theirs.leaves:
                 if ordered:
                     return self._difference(other, ours, theirs)
-                self._doubts.append((now, other, ours, theirs))
+                self._unmatched.append((now, other, ours, theirs))
             elif ordered and theirs.checksum not in (None, ours.checksum):
                 return (
                     f"Processes {self._first} and {other} hold the same part of a batch, but gave "
@@ -96,33 +98,39 @@ class Comparison:
         return None
 
     def end(self, process: int) -> None:
+        """Records that a process will have no more batches."""
         self._histories[process].ended = True
 
     def overdue(self, now: float) -> str | None:
-        """The message for a difference that the order of threads has not come to explain."""
+        """Returns an error message for an unmatched pair that reordering has not explained."""
         is_final = all(history.ended for history in self._histories.values())
-        due = sum(is_final or now - doubt[0] > _PATIENCE_SECONDS for doubt in self._doubts)
-        doubts, self._doubts = self._doubts[:due], self._doubts[due:]
+        due = sum(is_final or now - pair[0] > _WAIT_SECONDS for pair in self._unmatched)
+        due_pairs, self._unmatched = self._unmatched[:due], self._unmatched[due:]
         histories = self._histories.items() if due else ()
         seen = {p: {x.leaves for x in history.latest.values()} for p, history in histories}
-        for _, other, ours, theirs in doubts:
+        for _, other, ours, theirs in due_pairs:
             missing = ours.leaves not in seen[other], theirs.leaves not in seen[self._first]
             one, two = self._histories[self._first], self._histories[other]
-            is_idle = is_final or now - max(one.time, two.time) > _PATIENCE_SECONDS / 2
+            is_quiet = is_final or now - max(one.time, two.time) > _WAIT_SECONDS / 2
             # Workers that are stopped leave a batch or two in one process only.
-            may_be_extra = self._reordered and not (is_idle and one.count == two.count)
+            may_be_extra = self._reordered and not (is_quiet and one.count == two.count)
             if all(missing) if may_be_extra else any(missing):
                 return self._difference(other, ours, theirs)
             self._reordered = True
         return None
 
-    def shortage(self, now: float) -> tuple[int, str, bool] | None:
-        """A process that may wait for another's batch, a message, and whether it waits in vain."""
+    def missing_batches(self, now: float) -> tuple[int, str, bool] | None:
+        """Finds a process that has ended or stalled with fewer batches than another.
+
+        Returns:
+          The process that is ahead and may be waiting, a message for it, and whether the other one
+          has ended. `None` if there is no such process.
+        """
         histories = self._histories
         ahead = max(histories, key=lambda p: (not histories[p].ended, histories[p].count))
         most = histories[ahead].count
         for process, history in sorted(histories.items(), key=lambda pair: not pair[1].ended):
-            if history.count < most and (history.ended or now - history.time > _PATIENCE_SECONDS):
+            if history.count < most and (history.ended or now - history.time > _WAIT_SECONDS):
                 message = (
                     f"Process {process} has {'ended' if history.ended else 'stalled'} after "
                     f"{history.count} batches, but process {ahead} has had {most} and waits for "
@@ -132,6 +140,7 @@ class Comparison:
         return None
 
     def _difference(self, other: int, ours: Batch, theirs: Batch) -> str:
+        """Describes how two batches differ."""
         one, two = json.loads(ours.leaves), json.loads(theirs.leaves)
         if one == two:
             one, two = ({"the order of the leaves": ", ".join(x)} for x in (one, two))
@@ -149,6 +158,7 @@ class Comparison:
 
 
 def _kind(thread: threading.Thread) -> str:
+    """Returns a thread's class and its name without numbers, which a pool's workers share."""
     if thread is threading.main_thread():
         return _MAIN
     return f"{type(thread).__name__} {re.sub(r'[0-9]+', '', thread.name)}"

@@ -16,7 +16,6 @@ import socket
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -25,6 +24,7 @@ import numpy as np
 
 from zeropp_jax._batch.comparison import Batch, Comparison
 from zeropp_jax._distributed import env, initialize
+from zeropp_jax._errors import warn
 from zeropp_jax._sharding import multihost
 from zeropp_jax._sharding.mesh_info import MeshInfo
 
@@ -35,7 +35,7 @@ _reporters: dict[tuple[int, ...], Callable[[Batch], None]] = {}
 
 
 def connect(mesh_info: MeshInfo) -> None:
-    """Links the processes of a mesh. The first time, all of them must call it."""
+    """Connects each process of a mesh to its first one. For a new mesh, all must call it."""
     if not (jax.distributed.is_initialized() and isinstance(mesh_info.mesh, jax.sharding.Mesh)):
         return
     initialize.avoid_the_cache_on_cpu()
@@ -45,28 +45,28 @@ def connect(mesh_info: MeshInfo) -> None:
         return
     if not multihost.can_compare(mesh_info):
         return
-    is_one_host = len(set(_exchange(mesh_info, socket.gethostname()).values())) == 1
+    is_one_host = len(set(_all_gather(mesh_info, socket.gethostname()).values())) == 1
     if jax.process_index() == processes[0]:
         server = _Server(processes, _own_names(is_one_host))
-        _exchange(mesh_info, server.address)
+        _all_gather(mesh_info, server.address)
         _reporters[processes] = server.report
     else:
-        _reporters[processes] = _Client(*_exchange(mesh_info, None)[processes[0]]).report
+        _reporters[processes] = _Client(*_all_gather(mesh_info, None)[processes[0]]).report
 
 
 def report(mesh_info: MeshInfo, leaves: dict[str, str], checksum: int | None) -> None:
-    """Has a batch compared, as the next of this thread."""
+    """Sends a description of this thread's next batch to be compared, and returns at once."""
     if reporter := _reporters.get(processes := _processes(mesh_info)):
         reporter(Batch.next(processes, leaves, checksum))
 
 
 class _Server:
-    """The first process's end."""
+    """Runs in the first process, where it receives and compares every process's batches."""
 
     def __init__(self, processes: tuple[int, ...], names: list[str]) -> None:
         self._own, self._comparison = processes[0], Comparison(processes)
         self._clients: dict[int, socket.socket] = {}
-        self._lock, self._devices = threading.Lock(), _Devices()
+        self._lock, self._stalls = threading.Lock(), _StallDetector()
         host = names[0] if env.is_loopback(names[0]) else ""
         both = not host and socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
@@ -77,7 +77,7 @@ class _Server:
         self.address = names, listener.getsockname()[1], self._token
         _start(self._accept, listener)
         _start(self._watch)
-        atexit.register(self._devices.finish, lambda: self._end(self._own))
+        atexit.register(self._stalls.finish, lambda: self._end(self._own))
 
     def report(self, batch: Batch, process: int | None = None) -> None:
         with self._lock:
@@ -90,6 +90,7 @@ class _Server:
                 _start(self._serve, listener.accept()[0])
 
     def _serve(self, client: socket.socket) -> None:
+        """Reads one process's lines: a token and its index, its batches, and `null` at its end."""
         client.settimeout(_EXIT_SECONDS)
         with client, client.makefile("rb") as lines:
             token, _, number = lines.readline(64).partition(b" ")
@@ -112,18 +113,20 @@ class _Server:
             self._abort(self._comparison.overdue(time.monotonic()))
 
     def _watch(self) -> None:
+        """Looks every few seconds for the faults that only the passing of time shows."""
         while True:
             time.sleep(_TICK_SECONDS)
             with self._lock:
                 self._abort(self._comparison.overdue(time.monotonic()))
-                if shortage := self._comparison.shortage(time.monotonic()):
-                    process, message, in_vain = shortage
+                if missing := self._comparison.missing_batches(time.monotonic()):
+                    process, message, has_ended = missing
                     if process == self._own:
-                        self._devices.check(message, in_vain)
+                        self._stalls.check(message, has_ended)
                     elif process in self._clients:
-                        _send(self._clients[process], [message, in_vain])
+                        _send(self._clients[process], [message, has_ended])
 
     def _abort(self, message: str | None) -> None:
+        """Ends every process, if there is an error message."""
         if message:
             for client in self._clients.values():
                 _send(client, message)
@@ -131,63 +134,65 @@ class _Server:
 
 
 class _Client:
-    """Any other process's end."""
+    """Runs in each other process, where it sends batches and receives the server's verdicts."""
 
     def __init__(self, names: list[str], port: int, token: str) -> None:
-        self._lock, self._devices = threading.Lock(), _Devices()
+        self._lock, self._stalls = threading.Lock(), _StallDetector()
         self._server: socket.socket | None = None
         for name in names:
             with contextlib.suppress(OSError):
                 self._server = socket.create_connection((name, port), _CONNECT_SECONDS)
                 break
         if self._server is None:
-            warnings.warn(
+            warn(
                 f"Process {jax.process_index()} cannot reach port {port} of {' or '.join(names)}, "
                 "so its batches are not compared with the others': let the hosts reach each other "
-                "on any port.",
-                stacklevel=2,
+                "on any port."
             )
             return
         self._server.settimeout(None)
         self._server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._server.sendall(f"{token} {jax.process_index()}\n".encode())
         _start(self._listen, self._server)
-        atexit.register(self._devices.finish, lambda: self.report(None))
+        atexit.register(self._stalls.finish, lambda: self.report(None))
 
     def report(self, batch: Batch | None) -> None:
-        """`None` says that there are no more."""
+        """Sends a batch, or `None` to say that there are no more."""
         if self._server:
             with self._lock:
                 _send(self._server, batch)
 
     def _listen(self, server: socket.socket) -> None:
-        for order in map(json.loads, server.makefile("rb")):
-            if isinstance(order, str):
-                _abort(order)
-            self._devices.check(*order)
+        for message in map(json.loads, server.makefile("rb")):
+            if isinstance(message, str):
+                _abort(message)
+            self._stalls.check(*message)
 
 
-class _Devices:
-    """Tells a process that waits for another from one that has only drawn its batches ahead."""
+class _StallDetector:
+    """Tells a process that waits in a collective from one that has only prefetched batches."""
 
     def __init__(self) -> None:
         self._lock, self._finished = threading.Lock(), False
         self._before: set[tuple[str, int]] = set()
         self._said = ""
 
-    def check(self, message: str, in_vain: bool) -> None:
-        """Says `message` if an array that was unfinished at the last tick still is."""
+    def check(self, message: str, has_ended: bool) -> None:
+        """Reports `message` if an array that was unfinished at the last call still is.
+
+        If the process that it waits for `has_ended`, this one is ended too.
+        """
         with self._lock:
             now = set() if self._finished else {(message, x) for x in _unfinished()}
             is_stuck, self._before = bool(now & self._before), now
-        if is_stuck and in_vain:
+        if is_stuck and has_ended:
             _abort(message)
         if is_stuck and message != self._said:
             print(f"zeropp_jax: {message}", file=sys.stderr, flush=True)
             self._said = message
 
     def finish(self, announce: Callable[[], None]) -> None:
-        """At exit: announces the end once the steps that are under way are done."""
+        """Calls `announce` at exit, once the steps that are still running are done."""
         has_crashed = hasattr(sys, "last_value")
         deadline = time.monotonic() + (0 if has_crashed else _EXIT_SECONDS)
         while (left := _unfinished()) and time.monotonic() < deadline:
@@ -199,6 +204,7 @@ class _Devices:
 
 
 def _unfinished() -> set[int]:
+    """Returns the ids of the global arrays that are still being computed."""
     found = set()
     for x in jax.live_arrays():
         with contextlib.suppress(RuntimeError):  # It was donated meanwhile, or its step has failed.
@@ -212,17 +218,19 @@ def _processes(mesh_info: MeshInfo) -> tuple[int, ...]:
     return tuple(sorted({device.process_index for device in mesh_info.mesh.devices.flat}))
 
 
-def _exchange(mesh_info: MeshInfo, value: Any) -> dict[int, Any]:
-    """Each process's value."""
+def _all_gather(mesh_info: MeshInfo, value: Any) -> dict[int, Any]:
+    """Returns each process's value, which must be short JSON."""
     row = np.frombuffer(json.dumps(value).encode().ljust(1024), np.uint8)
-    rows = zip(
-        mesh_info.mesh.devices.flat, multihost.gathered(mesh_info, lambda _: row), strict=True
-    )
-    return {device.process_index: json.loads(row.tobytes()) for device, row in rows}
+    rows = multihost.gathered(mesh_info, lambda _: row)
+    processes = (device.process_index for device in mesh_info.mesh.devices.flat)
+    return {p: json.loads(row.tobytes()) for p, row in zip(processes, rows, strict=True)}
 
 
 def _own_names(is_one_host: bool) -> list[str]:
-    """Where the others may reach this process. A job that is on loopback stays there."""
+    """Returns the addresses at which the others may reach this process.
+
+    A job that is on loopback stays there.
+    """
     coordinator = initialize.joined.get("coordinator_address", "").rpartition(":")[0].strip("[]")
     if env.is_loopback(coordinator):
         return [coordinator]
@@ -250,7 +258,10 @@ def _send(connection: socket.socket, value: Any) -> None:
 
 
 def _abort(message: str) -> NoReturn:
-    """An exception would not do: the main thread may wait in a collective, or be about to save."""
+    """Ends this process with an error message, from any thread.
+
+    An exception would not do: the main thread may be waiting in a collective, or about to save.
+    """
     with contextlib.suppress(OSError):
         os.write(2, f"zeropp_jax: error: {message}\n".encode())
         for listener in env.abort_listeners:

@@ -1,4 +1,4 @@
-"""Puts each process's rows on the mesh, as part of one batch."""
+"""Implements `Zero.shard_batch`: joins each process's part of a batch into global arrays."""
 
 import functools
 import numbers
@@ -16,6 +16,11 @@ from zeropp_jax._sharding.mesh_info import Axes, MeshInfo, spec_of
 
 
 def shard_batch(mesh_info: MeshInfo, batch: PyTree, batch_dim: int) -> PyTree:
+    """Splits each array of `batch` over the batch axes, along `batch_dim`.
+
+    In a job of several processes, each one gives its own rows. A description of the batch is also
+    sent to the first process, which ends the job if the processes disagree.
+    """
     arrays = named_arrays(batch)
     if any(isinstance(x, jax.core.Tracer) for _, x in arrays):
         raise ValueError("shard_batch got a traced batch: call it outside jit, on real arrays.")
@@ -44,34 +49,35 @@ def shard_batch(mesh_info: MeshInfo, batch: PyTree, batch_dim: int) -> PyTree:
 
 
 def _sharding(mesh_info: MeshInfo, path: str, rows: int, dim: int, own: bool) -> NamedSharding:
-    """Rows that the devices cannot share are copied, within the process that has them."""
+    """Returns the sharding for an array with this many rows along `dim`.
+
+    Rows that the devices cannot share equally are replicated, but only within the process that has
+    them. `own` says that they are this process's alone, and not the global batch's.
+    """
     name = f"batch leaf {path}" if path else "batch"
     if rows == 0:
         raise ValueError(f"{name} has no rows: skip that batch, or pad and mask it.")
-    parts = (
-        len(_held(mesh_info, mesh_info.batch_axes)[jax.process_index()]) if own else mesh_info.size
-    )
+    held = _held(mesh_info, mesh_info.batch_axes)
+    parts = len(held[jax.process_index()]) if own else mesh_info.size
     if rows % parts == 0:
         return mesh_info.sharding(mesh_info.batch_spec(dim))
     if not own:
         return mesh_info.sharding(jax.P())
     for axes in (mesh_info.batch_axes[:count] for count in range(len(mesh_info.batch_axes))):
-        is_aligned = _is_even(mesh_info) and _held(mesh_info, axes) == _held(
-            mesh_info, mesh_info.batch_axes
-        )
+        is_aligned = _is_even(mesh_info) and _held(mesh_info, axes) == held
         if is_aligned and rows % (parts * mesh_info.count(axes) // mesh_info.size) == 0:
             return mesh_info.sharding(spec_of([()] * dim + [axes]))
     below = rows - rows % parts
     raise ValueError(
         f"{name} has {rows} rows, which this process's {parts} devices cannot share equally, and "
         f"other processes have devices in their node: use a multiple of {parts}, such as "
-        f"{f'{below} or ' * bool(below)}{below + parts}, or pad and mask it."
+        f"{f'{below} or ' if below else ''}{below + parts}, or pad and mask it."
     )
 
 
 @functools.cache
 def _held(mesh_info: MeshInfo, axes: Axes) -> dict[int, set[int]]:
-    """The rows that each process holds, of one for each device, if these axes split them."""
+    """Returns the rows that each process holds, if `axes` split a batch of one row a device."""
     held: dict[int, set[int]] = {}
     indices: Any = mesh_info.sharding(spec_of([axes])).devices_indices_map((mesh_info.size,))
     for device, (rows,) in indices.items():
@@ -81,16 +87,19 @@ def _held(mesh_info: MeshInfo, axes: Axes) -> dict[int, set[int]]:
 
 @functools.cache
 def _is_even(mesh_info: MeshInfo) -> bool:
-    """Whether all processes hold equal shares of a batch."""
+    """Returns whether all processes hold equal shares of a batch."""
     return len(set(map(len, _held(mesh_info, mesh_info.batch_axes).values()))) == 1
 
 
 def _described(
     mesh_info: MeshInfo, batch: PyTree, batch_dim: int
 ) -> tuple[dict[str, str], int | None]:
-    """What must be the same in every process, and a checksum of rows that the first one holds too.
+    """Describes a batch for comparison between processes.
 
-    Leaves that are not numbers, such as file names, may differ.
+    Returns:
+      For each leaf's path, its dtype and shape, or its value if it is a scalar. Leaves that are not
+      numbers, such as file names, may differ and are left out. Then a checksum of the rows, if the
+      first process holds the same ones as another process and this is one of them.
     """
     held = _held(mesh_info, mesh_info.batch_axes)
     own = held[jax.process_index()]

@@ -1,1 +1,5 @@
-"""The `zeropp` command. Only `export` imports JAX, and only once it runs."""
+"""The `zeropp` command.
+
+Nothing that `main` imports may import JAX, so that the launcher starts quickly and holds no
+accelerator. The commands that need JAX import it when they run.
+"""

@@ -1,25 +1,31 @@
 """Reads the lines of users' files, and writes files whole or not at all."""
 
 import contextlib
-import errno
+import json
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from zeropp_jax._text import read_text
-
 
 def read_lines(path: Path, what: str) -> Iterator[tuple[int, str]]:
-    """The lines that are neither blank nor comments, stripped, with their numbers."""
-    for number, line in enumerate(re.split(r"\r\n?|\n", read_text(path, what)), 1):
+    """Yields the number and the text of each line that is neither blank nor a comment."""
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise ValueError(f"cannot read {what} {path}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise ValueError(f"{what} {path} is not UTF-8 text ({error}): convert it") from None
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         line = line.lstrip("\ufeff").strip()  # Joining files leaves byte order marks inside.
         if line and not line.startswith("#"):
             yield number, line
 
 
 def check_new(path: Path, overwrite: bool) -> None:
+    """Raises unless a new file can be written at `path`, so that a command can fail early."""
     if os.path.lexists(path) and not overwrite:
         raise ValueError(f"{path} exists: choose another name, or replace it with --force")
     if path.exists() and not path.is_file():
@@ -30,9 +36,10 @@ def check_new(path: Path, overwrite: bool) -> None:
 
 @contextlib.contextmanager
 def new_file(path: Path, overwrite: bool) -> Iterator[BinaryIO]:
-    """A file that gets its name only when it is whole and on disk.
+    """Opens a file for writing that appears at `path` only when it is complete and on disk.
 
-    Where Linux allows, it has no name at all until then, so that even SIGKILL leaves nothing.
+    Where Linux allows, it has no name at all until then. So an export that is killed, say for lack
+    of memory, leaves no hidden file of the size of a model.
     """
     check_new(path, overwrite)
     partial = path.with_name(f".zeropp-{os.urandom(4).hex()}.partial")
@@ -60,11 +67,9 @@ def _nameless(folder: Path) -> BinaryIO | None:
 
 
 def _publish(partial: Path, path: Path, overwrite: bool) -> None:
+    """Gives the finished file its name, unless another file has taken that in the meantime."""
     if not overwrite:
-        try:
+        with contextlib.suppress(OSError):  # Not every file system has hard links.
             return os.link(partial, path)  # Unlike a rename, this fails if the name is taken.
-        except OSError as error:
-            if error.errno not in (errno.EEXIST, errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
-                raise
         check_new(path, overwrite)
     os.replace(partial, path)

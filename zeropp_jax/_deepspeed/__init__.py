@@ -1,4 +1,4 @@
-"""DeepSpeed's config files."""
+"""Turns a DeepSpeed config file into a plan, an optimizer and a schedule."""
 
 from zeropp_jax._deepspeed.config import DeepSpeedConfig, load_deepspeed_config
 

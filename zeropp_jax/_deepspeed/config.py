@@ -1,4 +1,4 @@
-"""A config as a plan, an optimizer and a schedule."""
+"""`load_deepspeed_config`, and what it returns."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
@@ -30,7 +30,7 @@ class DeepSpeedConfig:
       learning_rate: From the number of updates made to the rate of the next. `None` if the config
         does not set it.
       microbatches: For `zero.value_and_grad`.
-      batch_size: The rows of one step, on all devices and in all micro-batches, if the config says.
+      batch_size: The global batch size, over all devices and micro-batches, if the config says.
     """
 
     zero: Zero
@@ -41,7 +41,10 @@ class DeepSpeedConfig:
     _scales: bool = dataclasses.field(repr=False)
 
     def loss_scale(self, opt_state: optax.OptState) -> jax.Array | None:
-        """For `f(..., loss_scale=)`, so that one step serves every config: `None` but in fp16."""
+        """Returns the value for `loss_scale=`, so that one step serves every config.
+
+        It is the current scale under float16, and `None` in any other precision.
+        """
         return scaling.loss_scale(opt_state) if self._scales else None
 
 
@@ -93,7 +96,7 @@ def load_deepspeed_config(
     if tx is None:
         _check_nothing_is_lost(settings, scales=scales, offload=offload)
     else:
-        tx = optimizers.guarded(settings, tx, scales=scales)
+        tx = optimizers.clipped_and_scaled(settings, tx, scales=scales)
         tx = zero.shard_optimizer(tx, trainable=trainable, offload=offload)
     return DeepSpeedConfig(
         zero=zero,
@@ -106,15 +109,15 @@ def load_deepspeed_config(
 
 
 def _plan(settings: Settings, mesh: Mesh, options: dict[str, Any]) -> Zero:
+    """Makes the config's `Zero`. The caller's `options` win over the config."""
     known = [field.name for field in dataclasses.fields(Zero) if field.name[0] != "_"]
     if unknown := [name for name in options if name not in known]:
         raise ValueError(
             f"{unknown[0]}= is no argument of load_deepspeed_config, nor one of Zero's, which are "
             f"{', '.join(known)}."
         )
-    mesh_info = Zero(
-        mesh, **{name: options[name] for name in AXES if name in options}
-    )._plan.mesh_info
+    axes = {name: options[name] for name in AXES if name in options}
+    mesh_info = Zero(mesh, **axes)._plan.mesh_info
     shape = plans.mics_shape(settings, mesh_info.nodes, mesh_info.local_size)
     made = plans.plan_options(settings, shape[2])
     if mesh_info.replica is None and shape[0] > 1:
@@ -137,45 +140,38 @@ def _check_nothing_is_lost(settings: Settings, *, scales: bool, offload: bool) -
         "a scheduler": settings["scheduler.type"],
     }
     if lost := [name for name, value in named.items() if value]:
-        example = (
-            "optax.adamw, a function of the schedule"
-            if settings["scheduler.type"]
-            else "optax.adamw(3e-4)"
-        )
+        example = ", a function of the schedule" if settings["scheduler.type"] else "(3e-4)"
         settings.fail(
             f"there is no optimizer to apply {' and '.join(lost)}: pass optimizer=, such as "
-            f"{example}, and train with config.optimizer."
+            f"optax.adamw{example}, and train with config.optimizer."
         )
 
 
 def _with_replicas(mesh_info: MeshInfo, shape: tuple[int, int, int]) -> tuple[Mesh, dict[str, Any]]:
-    """A mesh of the same devices that has this shape, and the axes that its plan must name."""
+    """Rearranges the batch axes as (replica, node, local) of this shape, for MiCS.
+
+    It returns the mesh, and the arguments that name its axes to `Zero`.
+    """
     mesh = mesh_info.mesh
     if shape[1:] == (1, mesh_info.local_size):
         return mesh, dict(replica_axis=mesh_info.node)
-    own = [axis for axis in mesh.axis_names if axis not in mesh_info.batch_axes]
-    devices = mesh.devices.transpose(
-        [mesh.axis_names.index(x) for x in (*mesh_info.batch_axes, *own)]
-    )
-    names = "replica", mesh_info.node or "node", mesh_info.local or "local"
+    others = [axis for axis in mesh.axis_names if axis not in mesh_info.batch_axes]
+    order = [mesh.axis_names.index(axis) for axis in (*mesh_info.batch_axes, *others)]
+    devices = mesh.devices.transpose(order).reshape(*shape, *(mesh.shape[x] for x in others))
+    names = "replica", mesh_info.node or "node", mesh_info.local or "local", *others
     types: dict[Any, Any] = dict(zip(mesh.axis_names, mesh.axis_types, strict=True))
-    made = Mesh(
-        np.reshape(devices, (*shape, *(mesh.shape[axis] for axis in own))),
-        (*names, *own),
-        axis_types=tuple(
-            types.get(axis, types[mesh_info.batch_axes[0]]) for axis in (*names, *own)
-        ),
-    )
+    axis_types = tuple(types.get(axis, types[mesh_info.batch_axes[0]]) for axis in names)
+    made = Mesh(devices, names, axis_types=axis_types)
     return made, dict(replica_axis=names[0], node_axis=names[1], local_axis=names[2])
 
 
 def _is_finished(own: Any) -> bool:
-    """Whether the caller gave a transformation, whose rate no schedule can set any more."""
+    """Returns whether the caller gave a transformation, whose rate no schedule can set."""
     return not (own is None or callable(own))
 
 
 def _optimizer(settings: Settings, own: Any) -> tuple[Any, optax.Schedule | None]:
-    """The caller's optimizer or else the config's, and its schedule if that is the config's."""
+    """Returns the caller's optimizer or else the config's, and the config's schedule."""
     kind, scheduled = settings["optimizer.type"], bool(settings["scheduler.type"])
     finished = _is_finished(own)
     rate = None if finished else schedules.learning_rate(settings)

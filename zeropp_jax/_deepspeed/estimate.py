@@ -1,4 +1,4 @@
-"""A config as `zeropp estimate` needs it: without devices, and with its `"auto"` values open."""
+"""Reads a config for `zeropp estimate`, which has no devices and no values for `"auto"`."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -24,7 +24,10 @@ def read_plan(
     job: Job,
     microbatches: int | None,
 ) -> tuple[Plan, Job]:
-    """The config's plan, and `job` as the config changes it. `microbatches` wins, if given."""
+    """Returns the config's plan on an abstract mesh, and `job` with the config's settings.
+
+    A warning lists what is assumed for `"auto"`. `microbatches`, if given, wins over the config.
+    """
     settings = Settings(source, None, ignore)
     settings.check(complete=False)
     shape = plans.mics_shape(settings, nodes, local_size)
@@ -56,7 +59,7 @@ def read_plan(
 
 
 def _moments(settings: Settings) -> int:
-    """A config without an optimizer is taken to get Adam."""
+    """Returns how many values the optimizer keeps for each parameter. The default is Adam's two."""
     if settings["optimizer.type"] == "SGD":
         return int(settings["optimizer.params.momentum"] > 0)
     return _MOMENTS.get(settings["optimizer.type"], 2)

@@ -32,6 +32,7 @@ _PARAMETER_OFFLOAD = "parameter offload"
 
 
 def _all(names: str, key: Key) -> dict[str, Key]:
+    """Gives each of the space-separated names the same description."""
     return dict.fromkeys(names.split(), key)
 
 
@@ -40,11 +41,12 @@ def _under(section: str, keys: Mapping[str, Key]) -> dict[str, Key]:
 
 
 def _switched(section: str, lacking: str) -> dict[str, Key]:
-    """A feature that is off unless its section says `"enabled": true`."""
+    """Describes an unsupported feature that is off unless its section says `"enabled": true`."""
     return _under(section, {"enabled": refused(_FLAG, lacking), "*": ANYTHING})
 
 
 def _present(lacking: str) -> Key:
+    """Describes an unsupported feature that is on whenever its section exists."""
     return refused(OBJECT, lacking, lambda _: True)
 
 
@@ -226,11 +228,12 @@ ALIASES = {
 
 
 def params_of(section: str, name: str) -> dict[str, Key]:
+    """Returns the keys under `section.params` for the optimizer or scheduler of this name."""
     return _under(f"{section}.params", TYPES[section][name])
 
 
 def canonical(dotted: str) -> str:
-    """Today's spelling."""
+    """Returns a dotted key in DeepSpeed's current spelling."""
     path = ""
     for part in dotted.split("."):
         path = f"{path}.{part}" if path else part

@@ -1,9 +1,8 @@
 """DeepSpeed's optimizers, with its formulas where Optax's differ.
 
-The order of a chain's links is in users' checkpoints.
+The order of the transformations in each chain decides the names in users' checkpoints.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,6 +17,7 @@ Params = dict[str, Any]
 
 
 def optimizer(settings: Settings, rate: optax.Schedule) -> Transformation:
+    """Builds the config's optimizer, without clipping or loss scaling."""
     kind, params = settings["optimizer.type"], settings.params("optimizer")
     if kind in ("Adam", "AdamW"):
         params["adam_w_mode"] |= kind == "AdamW"
@@ -25,12 +25,18 @@ def optimizer(settings: Settings, rate: optax.Schedule) -> Transformation:
         if is_torchs and "optimizer.params.weight_decay" not in settings.given:
             params["weight_decay"] = 0.01  # The default of torch.optim.AdamW.
     decay = optax.add_decayed_weights(params["weight_decay"])
-    links = _LINKS[kind](params, decay if params["weight_decay"] else optax.identity())
-    return optax.chain(*links, optax.scale_by_learning_rate(rate))
+    chain = _CHAINS[kind](params, decay if params["weight_decay"] else optax.identity())
+    return optax.chain(*chain, optax.scale_by_learning_rate(rate))
 
 
-def guarded(settings: Settings, tx: Transformation, *, scales: bool) -> Transformation:
-    """`tx` behind the config's clipping, and both inside its loss scaling."""
+def clipped_and_scaled(settings: Settings, tx: Transformation, *, scales: bool) -> Transformation:
+    """Puts the config's gradient clipping before `tx`, and its loss scaling round both.
+
+    Args:
+      settings: The config.
+      tx: The config's optimizer, or the caller's.
+      scales: Whether the loss is scaled, as it is in float16.
+    """
     norm = settings["gradient_clipping"]
     tx = optax.chain(optax.clip_by_global_norm(norm) if norm else optax.identity(), tx)
     if not scales:
@@ -58,7 +64,7 @@ def _adam(params: Params, decay: Transformation) -> list[Transformation]:
 
 
 def _lamb(params: Params, decay: Transformation) -> list[Transformation]:
-    """The trust ratio is clipped, and the bias is corrected after it."""
+    """Builds Lamb. Unlike Optax's, it clips the trust ratio and corrects the bias afterwards."""
 
     def trusted(update: jax.Array, weight: jax.Array) -> jax.Array:
         size, step = optax.tree.norm(weight), optax.tree.norm(update)
@@ -82,7 +88,7 @@ def _lion(params: Params, decay: Transformation) -> list[Transformation]:
 
 
 def _adagrad(params: Params, decay: Transformation) -> list[Transformation]:
-    """Epsilon is outside the root."""
+    """Builds Adagrad. Unlike Optax's, it adds epsilon outside the square root."""
 
     def update(updates: Any, state: Any, _: Any = None) -> tuple[Any, Any]:
         sums = jax.tree.map(lambda g, s: s + g * g, updates, state.sum_of_squares)
@@ -102,7 +108,7 @@ def _sgd(params: Params, decay: Transformation) -> list[Transformation]:
 
 
 def _scale_by_raw_moments(betas: Any, eps: float, in_root: bool = False) -> Transformation:
-    """Adam without its bias correction."""
+    """Scales updates as Adam does, without the bias correction."""
     adam = optax.scale_by_adam(*betas)
 
     def scaled(m: jax.Array, v: jax.Array) -> jax.Array:
@@ -115,11 +121,4 @@ def _scale_by_raw_moments(betas: Any, eps: float, in_root: bool = False) -> Tran
     return Transformation(adam.init, update)
 
 
-_LINKS: dict[str, Callable[[Params, Transformation], list[Transformation]]] = {
-    "Adam": _adam,
-    "AdamW": _adam,
-    "Lamb": _lamb,
-    "Lion": _lion,
-    "Adagrad": _adagrad,
-    "SGD": _sgd,
-}
+_CHAINS = dict(Adam=_adam, AdamW=_adam, Lamb=_lamb, Lion=_lion, Adagrad=_adagrad, SGD=_sgd)

@@ -1,4 +1,4 @@
-"""What a config says about the plan: its options, the groups of MiCS, and the batch."""
+"""Reads the plan's options, the groups of MiCS and the batch size from a config."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from zeropp_jax._errors import warn
 
 
 def plan_options(settings: Settings, local_size: int) -> dict[str, Any]:
-    """Arguments for `Zero`. A warning says where they are not what the config asks for."""
+    """Returns arguments for `Zero`, and warns where they differ from what the config asks for."""
     stage, group = settings[f"{ZERO}.stage"], settings[f"{ZERO}.zero_hpz_partition_size"]
     options = dict(
         stage=stage,
@@ -49,6 +49,7 @@ def _compute_dtype(settings: Settings) -> Any:
 
 
 def offloads(settings: Settings) -> bool:
+    """Returns whether the config offloads the optimizer's state, in the old or the new spelling."""
     old, new = f"{ZERO}.cpu_offload", f"{ZERO}.offload_optimizer.device"
     if {old, new} <= settings.given.keys() and settings[old] != (settings[new] == "cpu"):
         settings.fail(f"{old}={settings[old]} contradicts {new}={settings[new]!r}: keep one.")
@@ -59,7 +60,7 @@ def offloads(settings: Settings) -> bool:
 
 
 def mics_shape(settings: Settings, nodes: int, local_size: int) -> tuple[int, int, int]:
-    """The copies of the state, and the nodes and the devices of a node that share each."""
+    """Returns the state's replicas, the nodes of each, and the devices of each on one node."""
     name, devices = f"{ZERO}.mics_shard_size", nodes * local_size
     size = settings[name] if settings[name] > 0 else devices
     if devices % size or (size % local_size and local_size % size):
@@ -71,12 +72,12 @@ def mics_shape(settings: Settings, nodes: int, local_size: int) -> tuple[int, in
 
 
 def batch(settings: Settings, devices: int) -> tuple[int | None, int]:
-    """The rows of a step on all devices, if the config says, and its micro-batches."""
-    total, rows, parts = (settings[name] for name in BATCH)
+    """Returns the global batch size, if the config gives it, and the number of micro-batches."""
+    total, each, parts = (settings[name] for name in BATCH)
     if total is None:
-        return rows and rows * (parts or 1) * devices, parts or 1
-    count = parts or (total // (rows * devices) if rows else 1)
-    if not count or total != (rows or total // (count * devices)) * count * devices:
+        return each and each * (parts or 1) * devices, parts or 1
+    count = parts or (total // (each * devices) if each else 1)
+    if not count or total != (each or total // (count * devices)) * count * devices:
         factors = [f"{x}={settings[x]}" if settings[x] else x for x in BATCH[1:]]
         settings.fail(
             f"{BATCH[0]}={total} must be {' x '.join(factors)} x {devices} devices, in whole "

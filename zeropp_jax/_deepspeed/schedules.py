@@ -14,13 +14,14 @@ RATE = "optimizer.params.lr"
 
 
 def needs_rate(settings: Settings) -> bool:
-    """Whether the scheduler takes its peak from the optimizer."""
+    """Returns whether the scheduler takes its peak from the optimizer's learning rate."""
     kind, peak = settings["scheduler.type"], "scheduler.params.warmup_max_lr"
     is_open = peak not in settings.given and peak not in settings.unfilled
     return kind == "WarmupCosineLR" or (kind == "WarmupLR" and is_open)
 
 
 def learning_rate(settings: Settings) -> optax.Schedule | None:
+    """Returns the config's schedule, or `None` if it sets no learning rate."""
     kind = settings["scheduler.type"]
     if kind is None:
         known = settings["optimizer.type"] or RATE in settings.given
@@ -33,7 +34,7 @@ def learning_rate(settings: Settings) -> optax.Schedule | None:
 
 
 def _warm_up(params: dict[str, Any], count: Any) -> tuple[jax.Array, int, jax.Array]:
-    """DeepSpeed's step, the warm-up's length, and how far that has come, from 0 to 1.
+    """Returns DeepSpeed's step, the warm-up's length, and its progress from 0 to 1.
 
     DeepSpeed steps its scheduler after each update, from -1, and so is one behind.
     """
@@ -44,6 +45,7 @@ def _warm_up(params: dict[str, Any], count: Any) -> tuple[jax.Array, int, jax.Ar
 
 
 def _linear(params: dict[str, Any], peak: float, count: Any) -> jax.Array:
+    """Computes WarmupLR, or WarmupDecayLR if there is a `total_num_steps`."""
     step, length, rising = _warm_up(params, count)
     total, low = params.get("total_num_steps"), params["warmup_min_lr"]
     later = 1 if total is None else jnp.maximum(total - step, 0) / max(1, total - length)
@@ -51,6 +53,7 @@ def _linear(params: dict[str, Any], peak: float, count: Any) -> jax.Array:
 
 
 def _cosine(params: dict[str, Any], peak: float, count: Any) -> jax.Array:
+    """Computes WarmupCosineLR."""
     step, length, rising = _warm_up(params, count)
     span = max(1, params["total_num_steps"] - length)
     left = jnp.maximum(span - (step - length + 1), 0) / span

@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NoReturn
 
+from zeropp_jax import _checks
 from zeropp_jax._deepspeed import keys
 from zeropp_jax._deepspeed.keys import BATCH, TYPES, ZERO, canonical
 from zeropp_jax._deepspeed.reading import Source, read
@@ -17,7 +18,9 @@ _EVERY_KEY = keys.KEYS | {
 
 
 class Settings:
-    """A config's values by their dotted keys, in today's spelling, with DeepSpeed's defaults.
+    """A config's values by their dotted keys, with DeepSpeed's defaults for those that it lacks.
+
+    Problems are collected while the config is read, and `check` raises them together.
 
     Attributes:
       given: The values that the config has, or that `auto` has filled in.
@@ -37,11 +40,11 @@ class Settings:
         return self.given.get(name, self._keys[name].default)
 
     def params(self, section: str) -> dict[str, Any]:
-        """Those of the optimizer or the scheduler."""
+        """Returns the `params` of the section "optimizer" or "scheduler", with their defaults."""
         return {x: self[f"{section}.params.{x}"] for x in TYPES[section][self[f"{section}.type"]]}
 
     def ask_for(self, name: str, asker: str) -> None:
-        """Takes a key that the config lacks from `auto`."""
+        """Takes a key that the config lacks from `auto`, or notes that `asker` needs it."""
         if name not in self._auto:
             self._note(f'{asker} needs {name}, which is missing: pass auto={{"{name}": ...}}.')
         else:
@@ -49,25 +52,32 @@ class Settings:
             self._read_value(name, name, "auto")
 
     def check(self, *, complete: bool = True) -> None:
-        """Raises one error for all that is wrong, and for the `"auto"` values that are missing."""
+        """Raises one error that lists every problem.
+
+        Unless `complete` is false, an `"auto"` that has to be filled in is a problem too.
+        """
         missing = [name for name, needed in self.unfilled.items() if needed and complete]
         if sum(name in self.given for name in BATCH) > 1:
             missing = [name for name in missing if name not in BATCH]
         problems = list(self._problems)
         if missing:
-            spelt = lambda names: ", ".join(self._spelt.get(x, x) for x in names)  # noqa: E731
-            optional = [name for name, needed in self.unfilled.items() if not needed]
-            problems.append(
-                f'"auto" needs a value for {spelt(missing)}: pass auto={{"{missing[0]}": ...}}.'
-                + " Any two batch sizes give the third." * any(x in BATCH for x in missing)
-                + f" These keep their defaults without one: {spelt(optional)}." * bool(optional)
-            )
+            problems.append(self._ask_for_auto(missing))
         if problems:
             self.fail(*problems)
 
     def fail(self, *problems: str) -> NoReturn:
+        """Raises a `ValueError` that names the config."""
         gap = "\n  " if len(problems) > 1 else " "
         raise ValueError(gap.join([f"In {self._name}:", *problems]))
+
+    def _ask_for_auto(self, missing: list[str]) -> str:
+        names = ", ".join(self._spelt.get(x, x) for x in missing)
+        text = f'"auto" needs a value for {names}: pass auto={{"{missing[0]}": ...}}.'
+        if any(name in BATCH for name in missing):
+            text += " Any two batch sizes give the third."
+        if optional := [self._spelt.get(x, x) for x, needed in self.unfilled.items() if not needed]:
+            text += f" These keep their defaults without one: {', '.join(optional)}."
+        return text
 
     def _note(self, problem: str) -> None:
         self._problems.append(problem)
@@ -75,6 +85,7 @@ class Settings:
             self.fail(*self._problems, "There may be more.")
 
     def _read_section(self, prefix: str, section: Mapping[Any, Any]) -> None:
+        """Reads an object's keys. `prefix` is its dotted path, as the config spells it."""
         for word, value in section.items():
             spelt = f"{prefix}{word!s:.200}"
             name, plain = canonical(spelt), "." not in str(word) and word not in ("", "*")
@@ -102,7 +113,10 @@ class Settings:
             self._read_section(f"{spelt}.", rest)
 
     def _read_type(self, section: str, content: Mapping[Any, Any]) -> bool:
-        """Whether the optimizer or the scheduler is one of ours. It decides which keys exist."""
+        """Reads an optimizer's or scheduler's type, and returns whether it is supported.
+
+        The type decides which keys its `params` may have.
+        """
         name, kinds = f"{section}.type", {kind.lower(): kind for kind in TYPES[section]}
         if name in self._ignored:
             return False
@@ -122,6 +136,7 @@ class Settings:
         return True
 
     def _read_value(self, name: str, spelt: str, value: Any) -> None:
+        """Checks and stores one value. `name` is its canonical key, and `spelt` the config's."""
         key, is_auto = self._keys[name], isinstance(value, str) and value == "auto"
         if is_auto and name not in self._auto:
             self.unfilled[name] = not key.optional
@@ -129,7 +144,7 @@ class Settings:
         value = self._auto[name] if is_auto else value
         if value is None and key.default is None:
             return
-        shown = f"{spelt}={reprlib.repr(value)}{' (from auto)' * is_auto}"
+        shown = f"{spelt}={reprlib.repr(value)}{' (from auto)' if is_auto else ''}"
         if value is None or (parsed := key.parse(value)) is None:
             self._note(f"{shown} is not valid: use {key.wanted}.")
         elif key.lacking and key.asks(parsed):
@@ -143,18 +158,16 @@ class Settings:
 
 
 def _checked_auto(auto: Any) -> dict[str, Any]:
-    """It may have values that one config does not need, so that it can serve several."""
+    """Checks the keys of `auto`. Those that this config does not need are allowed."""
     if not isinstance(auto, Mapping | None):
-        raise ValueError(f"auto={auto!r} is not valid: use a dictionary of dotted keys.")
+        raise _checks.invalid("auto", auto, "a dictionary of dotted keys")
     values = {canonical(str(name)): value for name, value in (auto or {}).items()}
     for name in values:
         parts = name.split(".")
         above = (".".join(parts[:n]) for n in range(1, len(parts)))
         if name not in _EVERY_KEY and not any({x, f"{x}.*"} & _EVERY_KEY.keys() for x in above):
-            raise ValueError(
-                f"auto has {name!r}, which is not the dotted key of a value. "
-                f"{_hint(name, _EVERY_KEY)}"
-            )
+            hint = _hint(name, _EVERY_KEY)
+            raise ValueError(f"auto has {name!r}, which is not the dotted key of a value. {hint}")
     return values
 
 
@@ -162,27 +175,25 @@ def _checked_ignore(ignore: Any) -> set[str]:
     listed = isinstance(ignore, Iterable) and not isinstance(ignore, str)
     names = list(ignore) if listed else []
     if not (listed and all(isinstance(name, str) for name in names)):
-        raise ValueError(
-            f"ignore={ignore!r} is not valid: use a list of dotted keys, such as "
-            f'["{ZERO}.offload_param"].'
-        )
+        example = f'["{ZERO}.offload_param"]'
+        raise _checks.invalid("ignore", ignore, f"a list of dotted keys, such as {example}")
     return set(map(canonical, names))
 
 
 def _children(section: str, names: Iterable[str]) -> set[str]:
-    """The words that can come after `section`, which is empty at the top."""
+    """Returns the words that can follow `section` in a dotted key. The top section is ""."""
     prefix = f"{section}." if section else ""
     return {x.removeprefix(prefix).partition(".")[0] for x in names if x.startswith(prefix)} - {"*"}
 
 
 def _is_near(name: str, known: Iterable[str]) -> bool:
-    """Whether a key that would go unchecked is more likely a misspelt switch."""
+    """Returns whether a key in an unchecked section is probably a misspelt known key."""
     section, _, word = name.rpartition(".")
     return bool(difflib.get_close_matches(word.lower(), _children(section, known), 1, 0.8))
 
 
 def _hint(name: str, known: Mapping[str, Key]) -> str:
-    """The key of this name in another section, or else the nearest in its own, or anywhere."""
+    """Suggests the key of this name in another section, or else the most similar one."""
     section, _, word = name.rpartition(".")
     names: Collection[str] = [*known, *keys.ALIASES]
     sections = {x.rpartition(".")[0] for x in names}

@@ -1,4 +1,4 @@
-"""What a key of a config can hold."""
+"""The types of a config's values."""
 
 import dataclasses
 import math
@@ -7,19 +7,20 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 
 @dataclasses.dataclass(frozen=True)
 class Key:
-    """One key.
+    """What one key of a config accepts.
 
     Attributes:
-      wanted: What it takes, in words.
-      parse: From a value to what it stands for, or to `None` if it is not valid.
-      default: What it stands for if it is absent.
+      wanted: The valid values, in words for an error message.
+      parse: Converts a value, or returns `None` if it is not valid.
+      default: The value if the key is absent.
       optional: Whether `"auto"` means the default, unless the caller fills it in.
-      lacking: The feature that it asks for, if we lack that.
-      asks: Whether a value does ask for it.
+      lacking: The name of the feature that the key controls, if that is not supported here.
+      asks: Tells whether a parsed value turns that feature on.
     """
 
     wanted: str
@@ -31,15 +32,17 @@ class Key:
 
 
 def harmless(key: Key) -> Key:
+    """Marks a key that has no effect here, so that `"auto"` needs no value."""
     return dataclasses.replace(key, optional=True)
 
 
 def refused(key: Key, lacking: str, asks: Callable[[Any], Any] = bool) -> Key:
+    """Marks a key that is an error if its value turns on the unsupported feature `lacking`."""
     return dataclasses.replace(key, optional=True, lacking=lacking, asks=asks)
 
 
 def flag(default: bool | None = False, *, optional: bool = False) -> Key:
-    return Key("true or false", lambda x: x if isinstance(x, bool) else None, default, optional)
+    return Key("true or false", _flag, default, optional)
 
 
 def number(default: float | None = None, low: float = 0, high: float = math.inf) -> Key:
@@ -57,12 +60,13 @@ def whole(default: int | None = None, low: int = 0, high: int = 2**31 - 1) -> Ke
 
 
 def size(default: int | None = None) -> Key:
-    """Trainers compute sizes, and so leave fractions in them."""
-    parse = lambda x: int(x) if _is_number(x) and x >= 0 else None  # noqa: E731
-    return Key("a size, such as 5e8", parse, default, optional=True)
+    """Describes a number of elements. Trainers compute these, and leave fractions in them."""
+    return Key("a size, such as 5e8", _size, default, optional=True)
 
 
 def choice(meanings: Mapping[str, Any], default: Any = None) -> Key:
+    """Describes a string, in any case, that stands for one of `meanings`."""
+
     def parse(x: Any) -> Any:
         return meanings.get(x.lower()) if isinstance(x, str) else None
 
@@ -71,6 +75,14 @@ def choice(meanings: Mapping[str, Any], default: Any = None) -> Key:
 
 def one_of(names: str, default: str | None = None) -> Key:
     return choice({name: name for name in names.split()}, default)
+
+
+def _flag(x: Any) -> bool | None:
+    return bool(x) if isinstance(x, bool | np.bool_) else None
+
+
+def _size(x: Any) -> int | None:
+    return int(x) if _is_number(x) and x >= 0 else None
 
 
 def _betas(x: Any) -> tuple[float, ...] | None:

@@ -1,4 +1,4 @@
-"""Reads, from environment variables alone, which launcher started this process and as what."""
+"""Finds out from environment variables which launcher started this process, and as what rank."""
 
 import os
 import re
@@ -14,7 +14,10 @@ _GPUS_IN_TRES = re.compile(r"gres[/:]gpu(?::[^,:=]+)?[:=](\d+)(?:,|$)")
 
 
 def detect() -> Settings | None:
-    """The innermost launcher's settings, or `None` for a process that is alone."""
+    """Returns arguments for `jax.distributed.initialize`, or `None` for a process that is alone.
+
+    If launchers are nested, as torchrun is inside Slurm, the innermost one counts.
+    """
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         size, read = number("WORLD_SIZE"), _ranks
@@ -32,6 +35,7 @@ def detect() -> Settings | None:
 
 
 def number(variable: str, default: int | None = None) -> int:
+    """Reads a whole number from an environment variable. Without a default it must be set."""
     text = os.environ.get(variable)
     if text is None and default is not None:
         return default
@@ -44,7 +48,7 @@ def number(variable: str, default: int | None = None) -> int:
 
 
 def _scheduled() -> tuple[int, Callable[[], Settings]] | None:
-    """How many processes MPI or Slurm has started, and what reads its settings."""
+    """Returns how many processes MPI or Slurm started, and the function that reads its settings."""
     env = os.environ
     if "OMPI_COMM_WORLD_SIZE" in env:
         return number("OMPI_COMM_WORLD_SIZE"), _open_mpi
@@ -56,7 +60,7 @@ def _scheduled() -> tuple[int, Callable[[], Settings]] | None:
 
 
 def _ranks() -> Settings:
-    """`zeropp launch`, Azure ML and torchrun, or a wrapper that gives their names to a task's."""
+    """Reads `RANK` and its kin, as `zeropp launch`, Azure ML, torchrun and wrappers set them."""
     env, size = os.environ, number("WORLD_SIZE")
     settings: Settings = {"process_id": number("RANK")} if "RANK" in env else {}
     if HEARTBEAT in env:
@@ -77,7 +81,7 @@ def _open_mpi() -> Settings:
 
 
 def _hydra() -> Settings:
-    """The `mpiexec` of MPICH and Intel MPI."""
+    """Reads the variables of the `mpiexec` of MPICH and Intel MPI."""
     gpus = _gpus("MPI_LOCALRANKID" if number("MPI_LOCALNRANKS", 1) > 1 else None)
     return {"cluster_detection_method": "mpi4py", "process_id": number("PMI_RANK")} | gpus
 
@@ -89,7 +93,10 @@ def _slurm() -> Settings:
 
 
 def _gpus_of_task() -> Settings:
-    """Slurm shows a task only the GPUs that were asked for it, unless binding is off."""
+    """Chooses the GPUs of a Slurm task that shares its host with others.
+
+    Slurm shows a task only the GPUs that were requested for it, unless binding is off.
+    """
     env = os.environ
     binding = f"{env.get('SLURM_GPU_BIND', '')},{env.get('SLURM_TRES_BIND', '')}"
     asked = (
@@ -104,6 +111,7 @@ def _gpus_of_task() -> Settings:
 
 
 def _tpu_method() -> str | None:
+    """Returns JAX's detection method on Cloud TPU, or `None` elsewhere and for a lone host."""
     env = os.environ
     if "TPU_ML_PLATFORM" not in env:  # Importing JAX sets this on a host that has TPUs.
         return None
@@ -116,16 +124,23 @@ def _tpu_method() -> str | None:
 
 
 def _master() -> Settings:
+    """Reads the coordinator's address from `MASTER_ADDR` and `MASTER_PORT`."""
     if not (host := os.environ.get("MASTER_ADDR", "").strip("[]")):
         return {}
     # torchrun keeps MASTER_PORT for a server of its own.
-    taken = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    port = number("MASTER_PORT", DEFAULT_PORT) + taken
+    offset = 1 if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 0
+    port = number("MASTER_PORT", DEFAULT_PORT) + offset
     return {"coordinator_address": f"[{host}]:{port}" if ":" in host else f"{host}:{port}"}
 
 
 def _gpus(local_rank: str | None, count: int = 1) -> Settings:
-    """The GPUs that a variable numbers, for a process that shares them. Else all that it sees."""
+    """Chooses this process's GPUs.
+
+    Args:
+      local_rank: The variable that numbers the processes which share this host's visible GPUs, or
+        `None` if this process takes all that it sees.
+      count: The GPUs of each such process.
+    """
     if os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         return {}
     text = os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -1,8 +1,14 @@
-"""What `zeropp launch` and `initialize` agree on, beside `MASTER_ADDR`, `RANK` and the like."""
+"""What `zeropp launch` and `initialize` share: variables, and checks of ports and GPUs.
+
+It imports no JAX.
+"""
 
 import errno
 import ipaddress
+import re
+import shutil
 import socket
+import subprocess
 from collections.abc import Callable
 
 DEFAULT_PORT = 29500
@@ -22,20 +28,31 @@ def is_loopback(host: str) -> bool:
 
 
 def listed_gpus(visible_devices: str) -> list[str]:
-    """The entries of a `CUDA_VISIBLE_DEVICES`, where "" and "-1" hide every GPU."""
-    return [
-        entry for entry in visible_devices.replace(" ", "").split(",") if entry not in ("", "-1")
-    ]
+    """Returns the entries of a `CUDA_VISIBLE_DEVICES`, where "" and "-1" hide every GPU."""
+    return [x for x in visible_devices.replace(" ", "").split(",") if x not in ("", "-1")]
+
+
+def gpu_drivers() -> list[str]:
+    """Returns the NVIDIA driver's version once for each of this host's GPUs, without using JAX."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    listing = subprocess.run(command, capture_output=True, text=True).stdout
+    return re.findall(r"^\d[\d.]+$", listing, re.M)
 
 
 def check_free(host: str, port: int) -> None:
-    """Two coordinators can listen on one port, and would split the callers between them."""
+    """Raises if the coordinator's port is in use.
+
+    JAX would not: two coordinators can listen on one port, and then each gets some of the callers.
+    """
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         claim(probe, host.strip("[]"), port)
 
 
 def claim(endpoint: socket.socket, host: str, port: int) -> None:
+    """Binds a socket, and raises `ValueError` if the port is in use."""
     try:
         endpoint.bind((host, port))
     except OSError as error:

@@ -10,17 +10,15 @@ import sys
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
+from zeropp_jax import _checks
 from zeropp_jax._distributed import env
 from zeropp_jax._distributed.detect import Settings, detect, number
 
 # What a process must know to join, and the variable that a launcher would set for it.
-_NEEDED = {
-    "coordinator_address": "MASTER_ADDR",
-    "num_processes": "WORLD_SIZE",
-    "process_id": "RANK",
-}
+_NEEDED = dict(coordinator_address="MASTER_ADDR", num_processes="WORLD_SIZE", process_id="RANK")
 _METHOD = "cluster_detection_method"
 _ARGUMENTS = inspect.signature(jax.distributed.initialize).parameters
 _CACHE_LOOKUP = "/jax/compilation_cache/compile_requests_use_cache"
@@ -42,15 +40,10 @@ def initialize(**overrides: Any) -> None:
       >>> import zeropp_jax as zpp
       >>> zpp.initialize()
     """
-    for name, value in overrides.items():
-        if name not in _ARGUMENTS:
-            raise ValueError(
-                f"{name}={value!r} is no argument of jax.distributed.initialize: use one of "
-                f"{', '.join(_ARGUMENTS)}."
-            )
+    given = {name: _checked_argument(name, value) for name, value in overrides.items()}
+    overrides = {name: value for name, value in given.items() if value is not None}
     if jax.distributed.is_initialized():
         return avoid_the_cache_on_cpu()
-    overrides = {name: value for name, value in overrides.items() if value is not None}
     settings: Settings = {_METHOD: "deactivate"} | (detect() or {}) | overrides
     if settings.keys() >= _NEEDED.keys() and _METHOD not in overrides:
         settings[_METHOD] = "deactivate"
@@ -106,15 +99,35 @@ def check_launch() -> None:
 
 
 def _hurry_after_a_crash() -> None:
-    """JAX would wait five minutes for its peers to exit too, while they wait in a collective."""
+    """Limits the shutdown after an uncaught exception to five seconds.
+
+    JAX would wait five minutes for its peers to exit too, while they wait in a collective.
+    """
     if hasattr(sys, "last_value"):  # An exception was not caught.
         sys.stdout.flush()
         # Unlike a Python thread, this timer can start during shutdown. It exits with status 1.
         faulthandler.dump_traceback_later(5, file=os.open(os.devnull, os.O_WRONLY), exit=True)
 
 
+def _checked_argument(name: str, value: Any) -> Any:
+    """Returns an argument of `initialize` with Python's integers, the only ones that JAX takes."""
+    if name not in _ARGUMENTS:
+        raise ValueError(
+            f"{name}={value!r} is no argument of jax.distributed.initialize: use one of "
+            f"{', '.join(_ARGUMENTS)}."
+        )
+    if value is not None and name == "local_device_ids":
+        return [_checks.integer(name, x) for x in np.ravel(value).tolist()]
+    if value is not None and (name in ("num_processes", "process_id") or _checks.is_integer(value)):
+        return _checks.integer(name, value)
+    return value
+
+
 def _checked(settings: Settings) -> Settings:
-    """Explicit settings. A coordinator on loopback is kept off the other interfaces."""
+    """Checks and completes the settings of a job for which JAX detects nothing itself.
+
+    A coordinator on loopback is kept off the other interfaces.
+    """
     for name in ("coordinator_address", "coordinator_bind_address"):
         if value := os.environ.get(f"JAX_{name.upper()}"):
             settings = {name: value} | settings
@@ -125,9 +138,9 @@ def _checked(settings: Settings) -> Settings:
     if not 0 <= rank < size:
         raise ValueError(f"process_id={rank} is not in a job of {size} processes: count from 0.")
     address = settings["coordinator_address"]
-    host, _, port = address.rpartition(":")
+    host, _, port = str(address).rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
-        raise ValueError(f"coordinator_address={address!r} is not valid: use 'HOST:PORT'.")
+        raise _checks.invalid("coordinator_address", address, "'HOST:PORT'")
     if env.is_loopback(host):
         settings = {"coordinator_bind_address": address} | settings
     if rank == 0:

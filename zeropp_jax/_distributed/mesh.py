@@ -1,4 +1,4 @@
-"""Devices, arranged in nodes."""
+"""Builds the (node, local) mesh from the way in which the devices are connected."""
 
 import collections
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
+from zeropp_jax import _checks
 from zeropp_jax._distributed.initialize import check_launch
 
 
@@ -43,18 +44,17 @@ def make_mesh(local_size: int | None = None, devices: Sequence[Any] | None = Non
             )
         local_size = sizes[0]
     divisors = [n for n in range(1, len(devices) + 1) if len(devices) % n == 0]
-    if type(local_size) is not int or local_size not in divisors:
+    if not _checks.is_integer(local_size) or local_size not in divisors:
         raise ValueError(
             f"local_size={local_size!r} does not divide the {len(devices)} devices into nodes: use "
             f"one of {divisors}."
         )
-    mesh_info = np.array([device for key in sorted(nodes) for device in nodes[key]])
-    return Mesh(
-        mesh_info.reshape(-1, local_size), ("node", "local"), axis_types=(AxisType.Auto,) * 2
-    )
+    table = np.reshape([x for key in sorted(nodes) for x in nodes[key]], (-1, local_size))
+    return Mesh(table, ("node", "local"), axis_types=(AxisType.Auto,) * 2)
 
 
 def _node_of(device: Any) -> int:
+    """Returns a number that the devices of one node share."""
     # XLA gives one partition index to the GPUs that a host or an NVLink fabric joins, whichever
     # processes own them. GPUs that exist only to compile for all have 0, and one process a host.
     runtime = getattr(getattr(device, "client", None), "runtime_type", None)

@@ -10,8 +10,10 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from zeropp_jax import _checks
+
 # A network file system may take this long to show one host what another has written.
-_PATIENCE_SECONDS = 5
+_WAIT_SECONDS = 5
 
 
 def shared_folder(path: str | os.PathLike[str]) -> str:
@@ -31,20 +33,21 @@ def shared_folder(path: str | os.PathLike[str]) -> str:
       ...     os.listdir(zpp.shared_folder(f"{scratch}/checkpoints"))
       []
     """
-    name = os.fspath(path)
-    if not name:
+    if not isinstance(path, str | os.PathLike):
+        raise _checks.invalid("path", path, "a folder's path or a URL")
+    if not (name := os.fspath(path)):
         raise ValueError("path='' names no folder: pass one, such as 'checkpoints'.")
     if "://" in name:
-        checksums = _gather(zlib.crc32(name.encode()))
+        checksums = _all_gather(zlib.crc32(name.encode()))
         if others := _processes(checksums != checksums[0]):
             raise ValueError(f"{others} named another folder than process 0: pass all the same.")
         return name
     folder = Path(name).expanduser().absolute()
-    token = _gather(int.from_bytes(os.urandom(4)))[0]
+    token = _all_gather(int.from_bytes(os.urandom(4)))[0]
     own, first = (folder / f".zeropp-probe-{token}-{i}" for i in (jax.process_index(), 0))
     try:
         _write(own)
-        if blind := _processes(_gather(not _appears(first))):
+        if blind := _processes(_all_gather(not _appears(first))):
             raise ValueError(
                 f"The hosts do not share {folder}: {blind} cannot see a file that process 0 wrote "
                 "there. Use a folder on a file system that all hosts mount, or a gs:// bucket."
@@ -56,13 +59,14 @@ def shared_folder(path: str | os.PathLike[str]) -> str:
 
 
 def _write(probe: Path) -> None:
+    """Creates this process's probe file. If any process cannot, all of them raise."""
     cause = None
     try:
         probe.parent.mkdir(parents=True, exist_ok=True)
         probe.touch()
     except OSError as error:
         cause = error
-    if failed := _processes(_gather(cause is not None)):
+    if failed := _processes(_all_gather(cause is not None)):
         raise ValueError(
             f"{probe.parent} is no folder that {failed} can write to"
             f"{f' ({cause.strerror})' if cause else ''}: choose another."
@@ -70,17 +74,20 @@ def _write(probe: Path) -> None:
 
 
 def _appears(probe: Path) -> bool:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    """Returns whether a file exists, or appears within a few seconds."""
+    deadline = time.monotonic() + _WAIT_SECONDS
     while not probe.exists() and time.monotonic() < deadline:
         time.sleep(0.2)
     return probe.exists()
 
 
-def _gather(value: int) -> np.ndarray:
-    """Every process's value. It returns once all have called it."""
+def _all_gather(value: int) -> np.ndarray:
+    """Returns every process's value. It is also a barrier."""
     return multihost_utils.process_allgather(np.array([value], np.uint32), tiled=True)
 
 
 def _processes(chosen: np.ndarray) -> str:
-    numbers = np.flatnonzero(chosen)
-    return f"process{'es' * (len(numbers) > 1)} {', '.join(map(str, numbers))}" * bool(len(numbers))
+    """Names the processes for which `chosen` is true, or returns "" if there are none."""
+    numbers = [str(x) for x in np.flatnonzero(chosen)]
+    noun = "processes" if len(numbers) > 1 else "process"
+    return f"{noun} {', '.join(numbers)}" if numbers else ""

@@ -1,7 +1,8 @@
-"""The user's script on one host: its process, and all the processes that it starts."""
+"""Starts the user's script on one host, and keeps track of every process that it starts."""
 
 import contextlib
 import ctypes
+import json
 import os
 import signal
 import socket
@@ -16,7 +17,11 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Script:
-    """It must be this process's only child: the others are taken for its orphans."""
+    """The running script and its descendants.
+
+    On Linux this process adopts the script's orphans, so that daemons can be killed too. Every
+    other child is taken for such an orphan, so this process must start nothing else.
+    """
 
     def __init__(self, target: list[str]) -> None:
         if sys.platform == "linux":
@@ -32,7 +37,7 @@ class Script:
             )
 
     def running(self) -> bool:
-        """Also collects the children that have ended."""
+        """Returns whether the script is still running, and reaps the children that have ended."""
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == self._process.pid:
@@ -40,19 +45,20 @@ class Script:
         return self._process.returncode is None
 
     def failure(self) -> Failure | None:
-        """What the runner has just reported, or else what the exit status says."""
+        """Returns the failure that the runner has just reported, or that the exit status shows."""
         with contextlib.suppress(OSError):
             if message := self._runner.recv(4096, socket.MSG_DONTWAIT):
-                return Failure.decode(message)
+                return Failure(*json.loads(message))
         return Failure.of(self._process.returncode) if self._process.returncode else None
 
     def signal(self, number: int) -> None:
-        """To the script alone: it may need its data loaders in order to save."""
+        """Signals the script but not its children: it may need its data loaders to save."""
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._process.pid, number)
 
     def kill_all(self) -> None:
+        """Kills the script and all its descendants."""
         with contextlib.suppress(OSError):
             os.killpg(self._process.pid, signal.SIGKILL)
         # Processes that left the group become this one's children as their parents die.
@@ -66,6 +72,7 @@ class Script:
 
 
 def _children() -> list[int]:
+    """Returns the ids of this process's children, on Linux."""
     found = []
     for pid in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):
         with contextlib.suppress(OSError, IndexError):

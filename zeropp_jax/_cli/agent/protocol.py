@@ -1,7 +1,8 @@
-"""What passes between the launcher and a host's supervisor, on the latter's standard streams.
+"""The messages between the launcher and a host's supervisor, sent on its standard streams.
 
 A supervisor says that it is ready, and starts the script when it is told to. The launcher sends two
-lines a second, as a sign of life: empty at first, and then its latest order.
+lines a second as a heartbeat: empty ones at first, and then its latest command. A command or a
+failure is sent as the JSON list of its fields.
 """
 
 import json
@@ -17,28 +18,24 @@ MARK = b"\x1ezeropp "
 READY = b"ready"
 
 
-class Order(NamedTuple):
-    """Send the script a signal, and kill all that is left after some seconds."""
+class Command(NamedTuple):
+    """Tells a supervisor to send the script a signal, and to kill what is left `seconds` later."""
 
     signal: int
     seconds: int
 
     def encode(self) -> bytes:
-        return b"%d %d\n" % self
-
-    @classmethod
-    def decode(cls, line: bytes) -> Self:
-        return cls(*map(int, line.split()))
+        return json.dumps(self).encode() + b"\n"
 
 
-START = Order(0, 0)
-STOP = Order(signal.SIGTERM, GRACE_SECONDS)
-INTERRUPT = Order(signal.SIGINT, GRACE_SECONDS)
-KILL = Order(signal.SIGKILL, 0)
+START = Command(0, 0)
+STOP = Command(signal.SIGTERM, GRACE_SECONDS)
+INTERRUPT = Command(signal.SIGINT, GRACE_SECONDS)
+KILL = Command(signal.SIGKILL, 0)
 
 
 class Failure(NamedTuple):
-    """Why a host failed. It goes ahead as a message, since exiting can be slow.
+    """Why a host failed. It is sent as a message before the process exits, which can be slow.
 
     Attributes:
       status: The exit status.
@@ -52,18 +49,15 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, returncode: int) -> Self:
+        """Describes a `subprocess` return code, which is negative after a signal."""
         if returncode > 0:
             return cls(returncode, "")
-        names = {member.value: member.name for member in signal.Signals}
+        names = {x.value: x.name for x in signal.Signals}
         return cls(128 - returncode, f"killed by {names.get(-returncode, f'signal {-returncode}')}")
 
     def __str__(self) -> str:
-        return f"exit status {self.status}" + f" ({self.cause})" * bool(self.cause)
+        return f"exit status {self.status}" + (f" ({self.cause})" if self.cause else "")
 
     def encode(self) -> bytes:
-        """Short enough for one atomic write to a pipe."""
+        """Returns the message, cut short enough for one atomic write to a pipe."""
         return json.dumps(self._replace(cause=" ".join(self.cause.split())[:300])).encode()
-
-    @classmethod
-    def decode(cls, message: bytes) -> Self:
-        return cls(*json.loads(message))

@@ -3,7 +3,7 @@
 A JAX process that fails does not exit: it waits five minutes for its peers to shut down with it,
 while they wait for it in a collective.
 
-Usage: python -P -m zeropp_jax._cli.runner SOCKET (-m MODULE | -- SCRIPT) ARGUMENTS...
+Usage: python -P -m zeropp_jax._cli.agent.runner SOCKET (-m MODULE | -- SCRIPT) ARGUMENTS...
 """
 
 import contextlib
@@ -15,7 +15,6 @@ import socket
 import sys
 import threading
 import traceback
-import types
 from typing import Any
 
 from zeropp_jax._cli.agent.protocol import Failure
@@ -36,6 +35,7 @@ def main() -> None:
 
 
 def _run(as_module: bool) -> Failure | None:
+    """Runs the script or module in `sys.argv` as `__main__`, and returns its failure, if any."""
     target = sys.argv[0]
     if not os.environ.get("PYTHONSAFEPATH"):
         sys.path.insert(0, os.getcwd() if as_module else os.path.dirname(os.path.realpath(target)))
@@ -48,10 +48,11 @@ def _run(as_module: bool) -> Failure | None:
         sys.modules["__main__"] = script = importlib.util.module_from_spec(spec)
         script.__name__ = "__main__"
         if as_module:
-            sys.argv[0] = spec.origin
-        else:
+            sys.argv[0], code = spec.origin, spec.loader.get_code(spec.name)
+        else:  # Python caches no bytecode for a script.
             script.__spec__ = script.__package__ = None
-        exec(_code(spec, as_module), vars(script))
+            code = compile(spec.loader.get_data(spec.origin), spec.origin, "exec")
+        exec(code, vars(script))
     except SystemExit as exit:
         if isinstance(exit.code, int | None):
             status = (exit.code or 0) % 256
@@ -80,14 +81,8 @@ def _find_script(path: str) -> importlib.machinery.ModuleSpec | None:
     return importlib.util.spec_from_loader("__main__", loader) if os.path.isfile(path) else None
 
 
-def _code(spec: Any, as_module: bool) -> types.CodeType:
-    if as_module:
-        return spec.loader.get_code(spec.name)
-    return compile(spec.loader.get_data(spec.origin), spec.origin, "exec")  # Nothing is cached.
-
-
 def _end_with(supervisor: socket.socket) -> None:
-    """If the supervisor is killed, nobody else would stop the script."""
+    """Kills the script's process group if the supervisor dies, since nothing else would."""
     with contextlib.suppress(OSError):
         supervisor.recv(1)
     os.killpg(os.getpid(), signal.SIGKILL)

@@ -1,9 +1,10 @@
-"""Watches over the script on one host. It stops it when the launcher says so, or is gone.
+"""Supervises the script on one host, and stops it when the launcher says so or disappears.
 
-Usage: python -P -m zeropp_jax._cli.supervisor SILENCE (-m MODULE | -- SCRIPT) ARGUMENTS...
+Usage: python -P -m zeropp_jax._cli.agent.supervisor SILENCE (-m MODULE | -- SCRIPT) ARGUMENTS...
 """
 
 import contextlib
+import json
 import math
 import os
 import select
@@ -15,22 +16,26 @@ import time
 
 from zeropp_jax._cli.agent import protocol
 from zeropp_jax._cli.agent.process_tree import Script
-from zeropp_jax._cli.agent.protocol import INTERRUPT, START, STOP, Failure, Order
+from zeropp_jax._cli.agent.protocol import INTERRUPT, START, STOP, Command, Failure
 from zeropp_jax._distributed import env
 
 _TICK_SECONDS = 0.05
 
 
 class Launcher:
-    """The other end of this process's standard streams."""
+    """The connection to the launcher, on this process's standard streams.
+
+    Attributes:
+      gone: Whether the launcher has hung up, or has been silent for `silence` seconds.
+    """
 
     def __init__(self, silence: float) -> None:
         self.gone = False
         self._silence, self._heard, self._unread = silence, time.monotonic(), b""
         self._writers: list[threading.Thread] = []
 
-    def listen(self) -> Order | None:
-        """Waits a moment for the latest order. A launcher that is gone means STOP."""
+    def listen(self) -> Command | None:
+        """Waits briefly, and returns the launcher's latest command: `STOP` if it is gone."""
         if select.select([] if self.gone else [0], [], [], _TICK_SECONDS)[0]:
             data = b""
             with contextlib.suppress(OSError):
@@ -38,12 +43,12 @@ class Launcher:
             self.gone, self._heard = not data, time.monotonic()
             *lines, self._unread = (self._unread + data).split(b"\n")
             if lines and lines[-1]:
-                return Order.decode(lines[-1])
+                return Command(*json.loads(lines[-1]))
         self.gone = self.gone or time.monotonic() - self._heard > self._silence
         return STOP if self.gone else None
 
     def say(self, line: bytes) -> None:
-        """Writes in a thread, since nobody may be reading."""
+        """Sends a line from a thread, since the write blocks if the launcher is not reading."""
 
         def write() -> None:
             with contextlib.suppress(OSError):
@@ -58,21 +63,24 @@ class Launcher:
 
 
 class Supervisor:
+    """Starts the script, executes the launcher's commands, and reports the first failure."""
+
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self._failure: Failure | None = None
-        self._obeyed = {START}
+        self._executed = {START}
         self._deadline = math.inf
 
     def run(self, target: list[str]) -> int:
-        """The exit status. No script starts until every host is ready for it."""
+        """Runs the script once every host is ready, and returns the exit status."""
         try:
-            _use_slots()
+            if os.environ[env.SLOTS]:
+                _use_slots()
             with _claim_port():
                 self._launcher.say(protocol.MARK + protocol.READY)
-                while not (order := self._launcher.listen()):
+                while not (command := self._launcher.listen()):
                     pass
-                if order == START:
+                if command == START:
                     self._watch(target)
         except ValueError as error:
             self._fail(Failure(2, str(error)))
@@ -82,20 +90,21 @@ class Supervisor:
         return self._failure.status if self._failure else 0
 
     def _watch(self, target: list[str]) -> None:
+        """Starts the script and waits for it. Afterwards none of its processes is left."""
         for number in (signal.SIGINT, signal.SIGTERM):  # The script would inherit an ignored one.
             signal.signal(number, signal.SIG_DFL)
         self._script = script = Script(target)
         # Whoever sends SIGTERM is taking the host away, and the script may want to save first.
         signal.signal(signal.SIGTERM, lambda *_: script.signal(signal.SIGTERM))
-        signal.signal(signal.SIGINT, lambda *_: self._obey(INTERRUPT))
-        signal.signal(signal.SIGHUP, lambda *_: self._obey(STOP))
+        signal.signal(signal.SIGINT, lambda *_: self._execute(INTERRUPT))
+        signal.signal(signal.SIGHUP, lambda *_: self._execute(STOP))
         try:
             while script.running():
                 if time.monotonic() > self._deadline:
                     self._launcher.say(b"zeropp: the script did not end in time, and is killed")
                     return self._fail(Failure.of(-signal.SIGKILL))
-                if order := self._launcher.listen():
-                    self._obey(order)
+                if command := self._launcher.listen():
+                    self._execute(command)
                 if self._launcher.gone:
                     self._lose_launcher()
                 self._fail(script.failure())
@@ -103,28 +112,27 @@ class Supervisor:
         finally:
             script.kill_all()
 
-    def _obey(self, order: Order) -> None:
-        if order not in self._obeyed:
-            self._obeyed.add(order)
-            self._deadline = min(self._deadline, time.monotonic() + order.seconds)
+    def _execute(self, command: Command) -> None:
+        """Executes a command once, although the heartbeat repeats it."""
+        if command not in self._executed:
+            self._executed.add(command)
+            self._deadline = min(self._deadline, time.monotonic() + command.seconds)
             if self._failure is None:  # Else it is on its way out, and may be cleaning up.
-                self._script.signal(order.signal)
+                self._script.signal(command.signal)
 
     def _lose_launcher(self) -> None:
-        """A launcher that was only suspended must not take the end for success."""
+        """Reports a failure, so that a launcher that was only suspended sees no success later."""
         self._fail(Failure(protocol.DISCONNECTED, "it heard nothing from the launcher in time"))
 
     def _fail(self, failure: Failure | None) -> None:
-        """Reports the first failure. The launcher answers with an order, unless it is gone."""
+        """Reports the first failure. The launcher answers with a command, unless it is gone."""
         if failure and not self._failure:
             self._failure = failure
             self._launcher.say(protocol.MARK + failure.encode())
 
 
 def _use_slots() -> None:
-    """Slots number the GPUs that this host shows, which a scheduler may have narrowed down."""
-    if not os.environ[env.SLOTS]:
-        return
+    """Limits the script to its slots, which count within the GPUs that a scheduler left visible."""
     slots = [int(slot) for slot in os.environ[env.SLOTS].split(",")]
     if (text := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ[env.SLOTS]

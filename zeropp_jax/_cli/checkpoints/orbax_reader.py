@@ -37,7 +37,12 @@ class Stored:
 
 
 class Checkpoint:
-    """One step: the folder that was named, or the latest whole one in a manager's folder."""
+    """One saved step: the folder that was named, or the latest complete one in a manager's folder.
+
+    Attributes:
+      folder: The step's folder.
+      arrays: All its arrays. Listing them reads only metadata.
+    """
 
     def __init__(self, name: str) -> None:
         self.folder = _find_step(epath.Path(name if "://" in name else os.path.abspath(name)))
@@ -47,23 +52,26 @@ class Checkpoint:
             self._trees = {item: self._reader.metadata(item).item_metadata.tree for item in items}
         except Exception as error:
             raise self._damaged(error) from None
+        prefixes = {item: item.name if len(items) > 1 else "" for item in items}
         self.arrays = [
-            Stored(_join(item.name * (len(items) > 1), path_name(keys)), x.shape, x.dtype, item, i)
+            Stored(_join(prefixes[item], path_name(keys)), x.shape, x.dtype, item, i)
             for item, tree in self._trees.items()
             for i, (keys, x) in enumerate(jax.tree.leaves_with_path(tree))
             if getattr(x, "shape", None) is not None
         ]
 
     def under(self, trees: Sequence[str]) -> dict[str, Stored]:
-        """The arrays in some trees, by their paths: within a lone tree, else from its last key."""
-        starts = [tree.rpartition("/")[2] * (len(trees) > 1) for tree in trees]
+        """Returns the arrays in these trees, by the names under which they are exported.
+
+        With one tree, a name is the path within it. With several, it starts with the tree's last
+        key, or with its whole path if two trees end alike.
+        """
+        starts = [tree.rpartition("/")[2] if len(trees) > 1 else "" for tree in trees]
         found: dict[str, Stored] = {}
         for tree, start in zip(trees, starts, strict=True):
-            arrays = [x for x in self.arrays if not tree or _within(x.path, tree)]
-            if not arrays:
-                raise ValueError(
-                    f"{self.folder} has no arrays in {tree!r}: it has {self.outline()}"
-                )
+            if not (arrays := [x for x in self.arrays if _within(x.path, tree)]):
+                known = self.outline()
+                raise ValueError(f"{self.folder} has no arrays in {tree!r}: it has {known}")
             for x in arrays:
                 inside = x.path.removeprefix(tree).strip("/")
                 name = _join(tree if starts.count(start) > 1 else start, inside)
@@ -72,22 +80,24 @@ class Checkpoint:
         return found
 
     def outline(self, beside: Sequence[str] = ()) -> str:
-        """The trees at the top, or those that lie outside the trees `beside`."""
+        """Lists the outermost trees that hold none of the trees `beside`, for a message."""
         names: dict[str, None] = {}
         for x in self.arrays:
             parents = itertools.accumulate(x.path.split("/"), _join)
             outside = (p for p in parents if not any(_within(tree, p) for tree in beside))
-            if not any(not tree or _within(x.path, tree) for tree in beside):
+            if not any(_within(x.path, tree) for tree in beside):
                 names[next(outside)] = None
-        return ", ".join(list(names)[:12]) + ", ..." * (len(names) > 12)
+        return ", ".join(list(names)[:12]) + (", ..." if len(names) > 12 else "")
 
     def read(self, arrays: Sequence[Stored]) -> Iterator[np.ndarray]:
+        """Yields the values in order, and keeps no reference to those that it has yielded."""
         for group in _groups(arrays):
             values = self._restore(group)
             while values:
                 yield values.pop(0)
 
     def _restore(self, group: Sequence[Stored]) -> list[np.ndarray]:
+        """Reads some arrays of one item, and skips its others."""
         tree = self._trees[group[0].item]
         wanted, index = {x.index for x in group}, itertools.count()
         target = jax.tree.map(lambda _: 0 if next(index) in wanted else ocp.PLACEHOLDER, tree)
@@ -100,6 +110,7 @@ class Checkpoint:
         return [np.asarray(values[x.index]) for x in group]
 
     def _damaged(self, error: BaseException) -> ValueError:
+        """Turns the innermost cause of Orbax's error into one line."""
         while error.__cause__:
             error = error.__cause__
         reason = str(error).strip().partition("\n")[0].partition(" [")[0][:300]
@@ -107,6 +118,7 @@ class Checkpoint:
 
 
 def _find_step(folder: epath.Path) -> epath.Path:
+    """Returns `folder` if it is a complete checkpoint, or else the latest one in it."""
     if not folder.is_dir():
         raise ValueError(f"there is no checkpoint folder {folder}")
     if not _items(folder):
@@ -120,18 +132,16 @@ def _find_step(folder: epath.Path) -> epath.Path:
 
 
 def _items(folder: epath.Path) -> list[epath.Path]:
-    """The folders of a step's trees. A step has metadata of its own, and an item has none."""
+    """Returns the folders of a step's trees, or `folder` itself if it is one tree's."""
     if (folder / "_METADATA").exists():
         return [folder]
     if not (folder / "_CHECKPOINT_METADATA").exists():
         return []
-    return sorted(
-        item for item in folder.iterdir() if item.is_dir() and (item / "_METADATA").exists()
-    )
+    return sorted(x for x in folder.iterdir() if x.is_dir() and (x / "_METADATA").exists())
 
 
 def _within(path: str, tree: str) -> bool:
-    return f"{path}/".startswith(f"{tree}/")
+    return not tree or f"{path}/".startswith(f"{tree}/")
 
 
 def _join(*parts: str) -> str:
@@ -139,6 +149,7 @@ def _join(*parts: str) -> str:
 
 
 def _groups(arrays: Sequence[Stored]) -> Iterator[list[Stored]]:
+    """Splits the arrays into runs that are small enough to read together."""
     group: list[Stored] = []
     size = 0
     for x in arrays:

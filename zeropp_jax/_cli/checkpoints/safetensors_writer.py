@@ -1,4 +1,4 @@
-"""Writes the safetensors format as a stream. The format's own library needs all tensors at once."""
+"""Writes safetensors a tensor at a time. The format's own library needs all of them at once."""
 
 import json
 import math
@@ -17,13 +17,14 @@ _CHUNK = 2**22
 Tensors = Mapping[str, tuple[tuple[int, ...], np.dtype]]
 
 
-def aligned(tensors: Tensors) -> Tensors:
-    """The widest types first, so that each tensor starts at a multiple of its element's size."""
-    return dict(sorted(tensors.items(), key=lambda tensor: -tensor[1][1].itemsize))
-
-
 def write(file: BinaryIO, tensors: Tensors, values: Iterator[np.ndarray]) -> None:
-    """Writes tensors with these names, shapes and dtypes, and casts each of `values` to its own."""
+    """Writes a whole safetensors file.
+
+    Args:
+      file: Where to write.
+      tensors: The shape and the dtype to write for each name, in the file's order.
+      values: The arrays in that order. Each is taken only when it is needed, and cast to its dtype.
+    """
     header: dict[str, Any] = {"__metadata__": {"format": "flax"}}
     end = 0
     for name, (shape, dtype) in tensors.items():
@@ -35,14 +36,10 @@ def write(file: BinaryIO, tensors: Tensors, values: Iterator[np.ndarray]) -> Non
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
     for name, (shape, dtype) in tensors.items():
-        _write_values(file, name, next(values), shape, dtype)
-
-
-def _write_values(
-    file: BinaryIO, name: str, value: np.ndarray, shape: tuple[int, ...], dtype: np.dtype
-) -> None:
-    if value.shape != tuple(shape):
-        raise ValueError(f"{name} has the shape {value.shape}, but its metadata says {shape}")
-    flat = value.reshape(-1)
-    for start in range(0, flat.size, _CHUNK):
-        file.write(flat[start : start + _CHUNK].astype(dtype).tobytes())
+        value = next(values)
+        if value.shape != tuple(shape):
+            raise ValueError(f"{name} has the shape {value.shape}, but its metadata says {shape}")
+        value = value.reshape(-1)
+        for start in range(0, value.size, _CHUNK):
+            file.write(value[start : start + _CHUNK].astype(dtype).tobytes())
+        del value  # So that only one large tensor is in memory while the next is read.

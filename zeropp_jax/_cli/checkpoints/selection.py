@@ -19,17 +19,17 @@ _OTHER_WEIGHTS = re.compile(r"param|weight|model|frozen|(^|_)(ema|avg|best|targe
 
 
 class Unclear(Exception):
-    """Why the model cannot be told from the rest."""
+    """Raised, with the reason, when the model cannot be told from the rest."""
 
 
 class Node:
-    """A tree of a checkpoint, or one array."""
+    """A subtree of a checkpoint, or one array."""
 
     def __init__(self, path: str, arrays: Sequence[Stored]) -> None:
         self.path, self.name, self.arrays = path, path.rpartition("/")[2], arrays
 
     def inside(self, x: Stored) -> str:
-        """An array's path within this tree, without the key inside a Flax box."""
+        """Returns an array's path within this tree, without the `value` key of a Flax variable."""
         return f"/{x.path.removeprefix(self.path).strip('/')}".removesuffix("/value").strip("/")
 
     @functools.cached_property
@@ -44,7 +44,7 @@ class Node:
         return all(map(_is_small, self.arrays))
 
     def states(self, in_collection: bool = False) -> Iterator[tuple["Node", bool]]:
-        """The trees in it that look like optimizer state, and whether each surely is."""
+        """Yields the subtrees that look like optimizer state, and whether each surely is."""
         keys = {child.name for child in self.children}
         are_masters = self.name == "masters" and keys and keys <= {"bfloat16", "float16"}
         if are_masters or _STATE.fullmatch(self.name):
@@ -59,13 +59,13 @@ class Node:
             yield from child.states(in_collection)
 
     def follows(self, weights: "Node", arrays: Sequence[Stored]) -> bool:
-        """Whether each of these arrays of this tree belongs to one of the weights."""
+        """Returns whether each of `arrays` matches a weight, in shape and the end of its path."""
         shapes = {weights.inside(x): x.shape for x in weights.arrays}
         return all(any(shapes.get(end) == x.shape for end in _ends(self.inside(x))) for x in arrays)
 
 
 def model_trees(arrays: Sequence[Stored]) -> list[str]:
-    """The paths of the weights and of the model's state, where "" is the whole checkpoint."""
+    """Returns the paths of the weights and of the model's state. "" is the whole checkpoint."""
     root = Node("", arrays)
     names = {x.name for x in root.children}
     has_items = len({x.item for x in arrays}) > 1 and not names.isdisjoint(_WEIGHTS)
@@ -73,7 +73,11 @@ def model_trees(arrays: Sequence[Stored]) -> list[str]:
 
 
 def _model(node: Node, has_more: bool = False) -> list[Node]:
-    """Without optimizer state, and unless it `has_more` in another way, that is all of `node`."""
+    """Returns the subtrees of `node` that make up the model, with the weights first.
+
+    That is all of `node` if it holds no optimizer state, unless `has_more` says that it holds
+    something else beside the model.
+    """
     states = list(node.states())
     if any(state is node for state, _ in states):
         raise Unclear(f"{node.path or 'all of it'} looks like optimizer state")
@@ -91,17 +95,19 @@ def _model(node: Node, has_more: bool = False) -> list[Node]:
             raise Unclear(f"{other.path} seems to hold both weights and optimizer state")
         floats = (x for x in other.arrays if jnp.issubdtype(x.dtype, jnp.floating))
         if other.name in _COLLECTIONS or any(node.inside(x) in trained for x in floats):
-            is_kept = True
+            is_model = True
         elif other.is_small or _is_copy(other, found[0]):
-            is_kept = False
+            is_model = False
         else:  # What lies outside a whole training state belongs to the run, unless it says so.
             is_named = "stat" in other.name or _OTHER_WEIGHTS.search(other.name)
-            is_kept = found[0] is weights or bool(is_named)
-        found += [other] * is_kept
+            is_model = found[0] is weights or bool(is_named)
+        if is_model:
+            found.append(other)
     return found
 
 
 def _weights(candidates: list[Node]) -> Node:
+    """Returns the tree that holds the weights: by its name, or as the only one that can."""
     for name in _WEIGHTS:
         if named := [x for x in candidates if x.name == name]:
             return named[0]
@@ -124,7 +130,10 @@ def _check_whole(node: Node) -> None:
 
 
 def _is_copy(node: Node, weights: Node) -> bool:
-    """Whether it is another version of the weights. Raises if only its shapes suggest that."""
+    """Returns whether `node` is named and shaped like another copy of the weights, such as an EMA.
+
+    It raises if only the shapes match, since that may be optimizer state.
+    """
     if not node.follows(weights, [x for x in node.arrays if not _is_small(x)]):
         return False
     if not _OTHER_WEIGHTS.search(node.name):
@@ -133,6 +142,7 @@ def _is_copy(node: Node, weights: Node) -> bool:
 
 
 def _is_optimizer(node: Node, weights: Node | None) -> bool:
+    """Returns whether `node` has only optimizer state, scalars and arrays like `weights`."""
     states = list(node.states())
     known = {x for state, is_sure in states if is_sure for x in state.arrays}
     rest = [x for x in node.arrays if x not in known and not _is_small(x)]
@@ -142,7 +152,10 @@ def _is_optimizer(node: Node, weights: Node | None) -> bool:
 
 
 def _are_state_fields(keys: set[str], name: str) -> bool:
-    """A field that holds no array is not stored."""
+    """Returns whether `keys` are the fields of a known optimizer state.
+
+    Up to two may be missing, since Orbax does not store a field that holds no array.
+    """
     if keys in ({"count"}, {"step"}, {"key"}):  # A schedule in a chain, or a layer's own.
         return name.isdecimal() and keys != {"key"}
     fewest = 2 if "hyperparams" in keys else 3
@@ -154,7 +167,7 @@ def _are_state_fields(keys: set[str], name: str) -> bool:
 
 @functools.cache
 def _state_fields() -> list[set[str]]:
-    """Those of each named tuple in which Optax or this package keeps state."""
+    """Returns the fields of each named tuple in which Optax or this package keeps state."""
     for module in ("optax", "zeropp_jax._optim.sharded", "zeropp_jax._optim.loss_scale"):
         importlib.import_module(module)
     return [
@@ -166,6 +179,7 @@ def _state_fields() -> list[set[str]]:
 
 
 def _ends(path: str) -> list[str]:
+    """Returns every suffix of a path, the empty one included."""
     keys = path.split("/")
     return ["/".join(keys[start:]) for start in range(len(keys) + 1)]
 
@@ -175,5 +189,5 @@ def _is_counter(x: Stored) -> bool:
 
 
 def _is_small(x: Stored) -> bool:
-    """Whether it is a scalar or a PRNG key."""
+    """Returns whether an array is a scalar or a PRNG key."""
     return not x.shape or (x.dtype == "uint32" and math.prod(x.shape) <= 4)

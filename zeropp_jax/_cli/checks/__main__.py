@@ -16,7 +16,7 @@ from zeropp_jax._distributed import env
 
 
 class Findings:
-    """All that this host knows so far. It goes to the launcher whenever it changes."""
+    """All that this host has found so far. It is sent to the launcher whenever it changes."""
 
     def __init__(self) -> None:
         # Libraries print too, and must not land in the middle of a message.
@@ -29,7 +29,10 @@ class Findings:
         self._send(self._own)
 
     def share(self) -> list[dict[str, Any]]:
-        """Every host's. A launcher that watches only this host hears of the others here."""
+        """All-gathers the hosts' findings, and returns them.
+
+        Under `--no_ssh` a launcher sees only its own host, so it is sent the others' findings too.
+        """
         import numpy as np
         from jax.experimental.multihost_utils import process_allgather
 
@@ -50,7 +53,7 @@ class Findings:
 def main() -> None:
     findings = Findings()
     findings.add(stage="versions")
-    drivers = software.drivers()
+    drivers = env.gpu_drivers()
     findings.add(stage="join", versions=software.versions(), driver=next(iter(drivers), None))
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -64,7 +67,7 @@ def main() -> None:
     devices = jax.local_devices()
     is_overlooked = devices[0].platform == "cpu" and os.environ.get("JAX_PLATFORMS") != "cpu"
     kinds = collections.Counter(device.device_kind for device in devices)
-    findings.add(devices=kinds, unused_gpus=len(drivers) * is_overlooked)
+    findings.add(devices=kinds, unused_gpus=len(drivers) if is_overlooked else 0)
     mesh = zpp.make_mesh()
     nodes, local_size = mesh.devices.shape
     findings.add(stage="kernels", nodes=nodes, devices_per_node=local_size)

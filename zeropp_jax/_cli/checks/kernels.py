@@ -16,7 +16,12 @@ _SECONDS = 0.05
 
 
 def check(device: Any) -> dict[str, Any]:
-    """The back end that jobs get here, why it is not the kernels, their fault, and the rates."""
+    """Tests the Pallas kernels on `device`.
+
+    Returns:
+      The `implementation` that a job gets here, the `reason` if the device has no kernels, their
+      `fault` if they are broken, and each operation's `bytes_per_second`.
+    """
     reason, fault = _cards.unsupported(device), None
     if not reason:
         try:
@@ -34,6 +39,7 @@ def check(device: Any) -> dict[str, Any]:
 
 
 def _rates(device: Any, has_kernels: bool) -> dict[str, dict[str, float]]:
+    """Returns each operation's bytes a second, by back end."""
     room = (device.memory_stats() or {}).get("bytes_limit", 0)
     elements = min(_MOST_ELEMENTS, room // _BYTES_AN_ELEMENT) or _CPU_ELEMENTS
     row = _self_test.PEERS * _WIDTH
@@ -51,7 +57,7 @@ def _rates(device: Any, has_kernels: bool) -> dict[str, dict[str, float]]:
 
 
 def _seconds(f: Callable[..., Any], operands: tuple[Any, ...]) -> float:
-    """Of one call among many that are queued, so that the device does not wait for the host."""
+    """Times one call among many that are queued, so that the device never waits for the host."""
     jax.block_until_ready(f(*operands))
     start, calls = time.perf_counter(), 0
     while time.perf_counter() < start + _SECONDS:

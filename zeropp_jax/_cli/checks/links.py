@@ -19,16 +19,16 @@ _REPEATS = 5
 
 
 def in_node(mesh: Mesh) -> float | None:
-    """The bytes a second that enter one device in an all-gather, if a node has several."""
+    """Measures the bytes a second that enter one device in an all-gather within its node."""
     peers = mesh.shape["local"] - 1
     return _rate(mesh, lambda x: jax.lax.all_gather(x, "local"), peers) if peers else None
 
 
 def cross_node(mesh: Mesh) -> float | None:
-    """The bytes a second that enter one node from the one before it, on the slowest such link.
+    """Measures the bytes a second that enter a node from the one before it, on the slowest link.
 
-    The even nodes send first, and then the odd ones. If all sent at once, Gloo would often let the
-    two directions of a link take turns, and show half its rate.
+    The even nodes send first, and then the odd ones. If all sent at once, Gloo would often
+    alternate between the two directions of a link, and show half its rate.
     """
     nodes = mesh.shape["node"]
     if nodes == 1:
@@ -39,12 +39,15 @@ def cross_node(mesh: Mesh) -> float | None:
 
 
 def _rate(mesh: Mesh, collective: Callable[[jax.Array], jax.Array], shards: int) -> float:
-    """For a collective in which a device receives that many shards."""
+    """Measures the bytes a second of a collective in which each device receives `shards` shards.
+
+    The shards grow until the collective takes long enough for latency not to matter.
+    """
     split = jax.P(mesh.axis_names)
     run = jax.jit(jax.shard_map(collective, mesh=mesh, in_specs=split, out_specs=split))
 
     def seconds(x: jax.Array) -> float:
-        """The slowest process's. Agreeing on that also lines them up for the next call."""
+        """Returns the slowest process's time. Its all-gather is also a barrier between calls."""
         start = time.perf_counter()
         run(x).block_until_ready()
         return float(process_allgather(np.float32(time.perf_counter() - start)).max())

@@ -18,7 +18,7 @@ _OPTIMIZER = optax.sgd(0.5)  # Unlike Adam, it shows a gradient that has the wro
 
 
 def check(mesh: Mesh, **options: Any) -> Iterator[dict[str, Any]]:
-    """For each plan, its losses, and how far its change to the weights is from one device's."""
+    """Yields each plan's losses, and how far its change to the weights is from one device's."""
     width, rng = _LEAST_WIDTH + -_LEAST_WIDTH % mesh.size, np.random.default_rng(0)
     start = rng.standard_normal((_LAYERS, width, width), np.float32) / width**0.5
     batch = rng.standard_normal((_ROWS * mesh.size, width), np.float32)
@@ -26,7 +26,7 @@ def check(mesh: Mesh, **options: Any) -> Iterator[dict[str, Any]]:
     sharded = jax.make_array_from_callback(batch.shape, rows, batch.__getitem__)
     wanted, wanted_losses = _train(jax.value_and_grad(_loss), jnp.asarray(start), batch, {})
     change = np.asarray(wanted) - start
-    # With its limit. One round of int4 is off by about a tenth.
+    # Each plan with the error that it may have. One round of int4 is off by about a tenth.
     plans = {
         "ZeRO-3": (Zero(mesh, **options), 1e-3),
         "ZeRO++": (Zero.plus_plus(mesh, force_codecs=True, **options), 0.25),

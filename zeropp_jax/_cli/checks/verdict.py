@@ -1,33 +1,49 @@
-"""What the findings of `zeropp check` mean, and how they are shown."""
+"""Turns the hosts' findings into the tables and the verdict that `zeropp check` prints."""
 
-import collections
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from zeropp_jax._cli.checks.stages import REMEDIES
-from zeropp_jax._cli.remote.group import Member
-from zeropp_jax._cli.remote.job import Trouble
+from zeropp_jax._cli.remote.group import RemoteProcess
+from zeropp_jax._cli.remote.job import Abort
 from zeropp_jax._tables import as_bytes, as_table, as_time
+
+_INTERFACE = (
+    "Set NCCL_SOCKET_IFNAME to the interface that joins the hosts, and open the firewall between "
+    "them. NCCL_DEBUG=INFO shows what NCCL chose."
+)
+# The stages of a check, in order, and what to try if one fails or hangs.
+REMEDIES = {
+    "start": "See that `zeropp ssh` reaches each host, and that each has this Python and folder.",
+    "versions": "See that `nvidia-smi` answers on each host.",
+    "join": "See that every host has JAX, and reaches --master_addr at --master_port.",
+    "devices": "See that each host has as many free devices as slots, and a JAX that is for them.",
+    "kernels": 'Train with implementation="xla".',
+    "cross-node link": _INTERFACE,
+    "in-node link": "Try NCCL_P2P_DISABLE=1, and give a container more shared memory.",
+    "training": f"Try --no_overlap, and if that passes, train with overlap=False. {_INTERFACE}",
+    "exit": "See that no host has lost its connection to the first one.",
+}
 
 # A host's findings. Those of a stage that it did not finish are missing.
 Host = dict[str, Any]
 
 
 def problems(hosts: Sequence[Host]) -> Iterator[str]:
+    """Yields a description and a remedy for each fault in the hosts' findings."""
     for package, found in _versions(hosts).items():
         if len(found) > 1:
             yield f"The hosts differ in {package}: {_listed(found)}. Install the same on all."
     if len(found := _grouped(hosts, "devices", _devices)) > 1:
         yield f"The hosts differ in their devices: {_listed(found)}. Use hosts that are alike."
-    if idle := [host["name"] for host in hosts if host.get("unused_gpus")]:
+    if unused := [host["name"] for host in hosts if host.get("unused_gpus")]:
         yield (
-            f"JAX does not use the GPUs of {_names(idle)}. Install zeropp-jax[cuda], or [cuda12] "
+            f"JAX does not use the GPUs of {_names(unused)}. Install zeropp-jax[cuda], or [cuda12] "
             "for a driver before 580, and see that CUDA_VISIBLE_DEVICES does not hide them."
         )
     for fault, names in _grouped(hosts, "kernels", lambda x: x["fault"]).items():
         if fault:
             yield f"On {_names(names)}, {fault}. {REMEDIES['kernels']}"
-    for plans, names in _grouped(hosts, "training", _astray).items():
+    for plans, names in _grouped(hosts, "training", _diverged).items():
         if plans:
             yield (
                 f"On {_names(names)}, training with {plans} does not follow one device. Do not "
@@ -35,19 +51,23 @@ def problems(hosts: Sequence[Host]) -> Iterator[str]:
             )
 
 
-def interruption(hosts: Sequence[Host], trouble: Trouble) -> str:
-    """The hosts that are furthest behind are those that the others wait for."""
+def interruption(hosts: Sequence[Host], abort: Abort) -> str:
+    """Says in which stage the check was stopped, and what to try.
+
+    A hang is blamed on the hosts that are furthest behind, since the others wait for them.
+    """
     stage = min((host["stage"] for host in hosts), key=list(REMEDIES).index)
-    if isinstance(trouble.cause, TimeoutError):
+    if isinstance(abort.cause, TimeoutError):
         names = _names([host["name"] for host in hosts if host["stage"] == stage])
-        return f"The stage '{stage}' hangs on {names}: {trouble.message}. {REMEDIES[stage]}"
-    if not isinstance(trouble.cause, Member):
-        return f"The check was {trouble.message}, in the stage '{stage}'."
-    stage = next(host["stage"] for host in hosts if host["name"] == trouble.cause.label)
-    return f"In the stage '{stage}', {trouble.message}. {REMEDIES[stage]}"
+        return f"The stage '{stage}' hangs on {names}: {abort.message}. {REMEDIES[stage]}"
+    if not isinstance(abort.cause, RemoteProcess):
+        return f"The check was {abort.message}, in the stage '{stage}'."
+    stage = next(host["stage"] for host in hosts if host["name"] == abort.cause.label)
+    return f"In the stage '{stage}', {abort.message}. {REMEDIES[stage]}"
 
 
 def paragraphs(result: dict[str, Any]) -> Iterator[str]:
+    """Yields the text that is printed without `--json`."""
     hosts = result["hosts"]
     facts = _versions(hosts)
     if any(host.get("driver") for host in hosts):
@@ -74,7 +94,7 @@ def _kernel_rates(timed: Sequence[dict[str, dict[str, float]]]) -> str:
         [operation, *(_rate(min(rates[operation][x] for rates in timed)) for x in names)]
         for operation in timed[0]
     ]
-    return as_table([["codec" + ", on the slowest host" * (len(timed) > 1), *names], *rows])
+    return as_table([["codec, on the slowest host" if timed[1:] else "codec", *names], *rows])
 
 
 def _links(result: dict[str, Any]) -> str:
@@ -109,7 +129,7 @@ def _training(plans: Sequence[dict[str, Any]]) -> str:
 def _recipes(recipes: Sequence[dict[str, Any]]) -> str:
     rows = [
         [
-            "3" + " + hpZ" * x["secondary_partition"],
+            "3 + hpZ" if x["secondary_partition"] else "3",
             x["recipe"],
             as_bytes(x["cross_node_bytes"]),
             as_time(x["link_seconds"]) if x["link_seconds"] else "-",
@@ -121,16 +141,16 @@ def _recipes(recipes: Sequence[dict[str, Any]]) -> str:
 
 
 def _grouped(hosts: Sequence[Host], key: str, show: Callable[[Any], str]) -> dict[str, list[str]]:
-    """The names of the hosts that have each value."""
-    groups = collections.defaultdict(list)
+    """Groups the names of the hosts by how `show` describes their finding `key`."""
+    groups: dict[str, list[str]] = {}
     for host in hosts:
         if key in host:
-            groups[show(host[key])].append(host["name"])
+            groups.setdefault(show(host[key]), []).append(host["name"])
     return groups
 
 
 def _versions(hosts: Sequence[Host]) -> dict[str, dict[str, list[str]]]:
-    """For each package that any host has, the names of the hosts that have each version."""
+    """Returns, for each package on any host, the names of the hosts that have each version."""
 
     def of(package: str) -> dict[str, list[str]]:
         return _grouped(hosts, "versions", lambda versions: versions.get(package, "none"))
@@ -149,7 +169,8 @@ def _back_end(kernels: dict[str, Any]) -> str:
     return "xla, in this check" if kernels["fault"] else "mosaic_gpu, which matches XLA"
 
 
-def _astray(plans: Sequence[dict[str, Any]]) -> str:
+def _diverged(plans: Sequence[dict[str, Any]]) -> str:
+    """Names the plans whose training did not follow one device's."""
     return " and ".join(x["plan"] for x in plans if not x["error"] <= x["limit"])  # NaN too.
 
 
@@ -160,7 +181,7 @@ def _listed(groups: dict[str, list[str]]) -> str:
 
 
 def _names(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 def _rate(bytes_per_second: float) -> str:

@@ -21,12 +21,8 @@ def configure(parser: Parser) -> None:
     add("checkpoint", help="an Orbax checkpoint, or a folder of them for its latest whole one")
     add("output", type=Path, help="the file to write, such as model.safetensors")
     add("--dtype", choices=_DTYPES, default="fp32", help="of the weights (default: %(default)s)")
-    add(
-        "--tree",
-        metavar="PATH",
-        action="append",
-        help="a tree to write, as in state/params; may be repeated (default: the model)",
-    )
+    tree = "a tree to write, as in state/params; may be repeated (default: the model)"
+    add("--tree", metavar="PATH", action="append", help=tree)
     add("--force", action="store_true", help="replace the output file if it exists")
 
 
@@ -63,15 +59,16 @@ def _export(args: argparse.Namespace) -> None:
     arrays = checkpoint.under(trees)
 
     def dtype(name: str) -> Any:
+        """Returns the dtype to write. Integers and the scales of int8 weights keep theirs."""
         stored, codes = arrays[name].dtype, arrays.get(f"{name.removesuffix('scales')}codes")
-        is_kept = not jnp.issubdtype(stored, jnp.floating) or (codes and codes.dtype == "int8")
-        return stored if is_kept else jnp.dtype(_DTYPES[args.dtype])
+        is_exempt = not jnp.issubdtype(stored, jnp.floating) or (codes and codes.dtype == "int8")
+        return stored if is_exempt else jnp.dtype(_DTYPES[args.dtype])
 
-    tensors = safetensors_writer.aligned(
-        {name: (x.shape, dtype(name)) for name, x in arrays.items()}
-    )
+    # The widest types come first, so that each tensor starts at a multiple of its element's size.
+    names = sorted(arrays, key=lambda name: -dtype(name).itemsize)
+    tensors = {name: (arrays[name].shape, dtype(name)) for name in names}
     with files.new_file(args.output, args.force) as file:
-        safetensors_writer.write(file, tensors, checkpoint.read([arrays[name] for name in tensors]))
+        safetensors_writer.write(file, tensors, checkpoint.read([arrays[name] for name in names]))
     count = sum(math.prod(x.shape) for x in arrays.values())
     print(
         f"Wrote {count:,} values in {len(arrays)} tensors from {checkpoint.folder} to {args.output}"

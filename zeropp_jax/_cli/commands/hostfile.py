@@ -10,7 +10,6 @@ from typing import Any
 from zeropp_jax._cli import files
 from zeropp_jax._cli.arguments import Parser, whole_number
 from zeropp_jax._cli.remote import hosts
-from zeropp_jax._text import decode, read_text
 
 _REMEDY = "use the output of az vm list -d -o json"
 _RUNNING = "VM running"
@@ -28,12 +27,8 @@ def configure(parser: Parser) -> None:
     add("json", nargs="?", default="-", help="a file (default: standard input)")
     add("-o", "--output", type=Path, metavar="FILE", help="default: standard output")
     add("--force", action="store_true", help="replace the output file if it exists")
-    add(
-        "--slots",
-        type=whole_number(1, hosts.MOST_SLOTS),
-        metavar="N",
-        help="devices in each VM (default: the GPUs of its size)",
-    )
+    slots = whole_number(1, hosts.MOST_SLOTS)
+    add("--slots", type=slots, metavar="N", help="of each VM (default: the GPUs of its size)")
     add("--user", metavar="NAME", help="to log in as (default: each VM's administrator)")
     add("--public", action="store_true", help="use public addresses instead of private ones")
 
@@ -67,15 +62,15 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _read(source: str) -> list[dict[str, Any]]:
+    """Reads the list of VMs from a file, or from standard input for `-`."""
     if source != "-":
-        text = read_text(Path(source), "the file")
+        data = Path(source).read_bytes()
     elif sys.stdin.isatty():
         raise ValueError(f"there is no input: {_REMEDY}, through a pipe or in a file")
     else:
-        source = "standard input"
-        text = decode(sys.stdin.buffer.read(), source)
+        source, data = "standard input", sys.stdin.buffer.read()
     try:
-        vms = json.loads(text)
+        vms = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{source} is not JSON ({error}): {_REMEDY}") from None
     vms = vms if isinstance(vms, list) else [vms]  # As from az vm show -d.
@@ -89,13 +84,14 @@ def _read(source: str) -> list[dict[str, Any]]:
 
 
 def _field(value: Any, *keys: str) -> str:
+    """Returns the string under nested keys, or "" if there is none."""
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value if isinstance(value, str) else ""
 
 
 def _address(vm: dict[str, Any], public: bool) -> str:
-    """The first of a VM's addresses, which the CLI joins with commas."""
+    """Returns the first of a VM's addresses, which the Azure CLI joins with commas."""
     key = "publicIps" if public else "privateIps"
     if address := _field(vm, key).split(",")[0].strip():
         return address
@@ -104,6 +100,7 @@ def _address(vm: dict[str, Any], public: bool) -> str:
 
 
 def _gpus(vm: dict[str, Any]) -> int:
+    """Returns the number of GPUs in a VM of this one's size."""
     size = _field(vm, "hardwareProfile", "vmSize")
     for pattern, count in _GPUS.items():
         if re.fullmatch(f"standard_({pattern})", size.lower()):
@@ -115,5 +112,5 @@ def _gpus(vm: dict[str, Any]) -> int:
 
 
 def _natural(name: str) -> list[Any]:
-    """Sorts worker-2 before worker-10."""
+    """Returns a key that sorts worker-2 before worker-10."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]

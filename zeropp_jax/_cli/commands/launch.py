@@ -3,8 +3,8 @@
 import argparse
 import sys
 
-from zeropp_jax._cli.arguments import Parser, rest, whole_number
-from zeropp_jax._cli.remote import job, tasks
+from zeropp_jax._cli.arguments import Parser, rest
+from zeropp_jax._cli.remote import group, job, tasks
 
 
 def configure(parser: Parser) -> None:
@@ -12,22 +12,15 @@ def configure(parser: Parser) -> None:
     add = parser.add_argument
     tasks.add_options(parser)
     add("--module", action="store_true", help="run a module, as python -m does")
-    add(
-        "--grace",
-        type=whole_number(0),
-        default=25,
-        metavar="SECONDS",
-        help="to save and end after SIGTERM (default: %(default)s)",
-    )
+    parser.add_seconds("--grace", 25, "to save and end after SIGTERM", least=0)
     add("script", nargs=argparse.REMAINDER, help="a Python script and its arguments")
 
 
 def run(args: argparse.Namespace) -> int:
     made = tasks.make(args, rest(args.script, "script"), module=args.module)
     if args.dry_run:
-        for task in made:
-            task.show()
-    elif trouble := job.run(made, args.grace):
-        print(f"zeropp launch: {trouble.message}", file=sys.stderr)
-        return trouble.status
+        return group.show(made)
+    if abort := job.run(made, args.grace):
+        print(f"zeropp launch: {abort.message}", file=sys.stderr)
+        return abort.status
     return 0

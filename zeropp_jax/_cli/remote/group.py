@@ -1,8 +1,9 @@
-"""Starts a shell script on each host, keeps in touch with it, and tells what becomes of it."""
+"""Runs a shell script on each host, prints its output, and reports its state as events."""
 
 import contextlib
 import dataclasses
 import io
+import json
 import math
 import os
 import queue
@@ -12,17 +13,22 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO, Any, Self
+from typing import IO, Any
 
-from zeropp_jax._cli.agent.protocol import DISCONNECTED, MARK, READY, Failure, Order
+from zeropp_jax._cli.agent.protocol import DISCONNECTED, MARK, READY, Command, Failure
 from zeropp_jax._cli.remote import output
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """A script, and the command for a shell that reads it from standard input.
+    """What to run on one host.
 
-    A `listener` gets the marked lines of standard output, and all others go to standard error.
+    Attributes:
+      label: The host's name, which starts each line of its output.
+      shell: The command for a shell on that host, which reads `script` from standard input.
+      script: One line for that shell.
+      listener: Gets the marked messages on standard output. All other output then goes to
+        standard error.
     """
 
     label: str
@@ -30,17 +36,21 @@ class Task:
     script: str
     listener: Callable[[bytes], None] | None = None
 
-    def show(self) -> None:
-        lines = [os.fsencode(f"{text}\n") for text in (shlex.join(self.shell), self.script)]
-        output.write_lines(self.label, lines, output.STDOUT)
+
+def show(tasks: Sequence[Task]) -> int:
+    """Prints each task instead of running it, for `--dry_run`, and returns the exit status."""
+    for task in tasks:
+        lines = [os.fsencode(f"{text}\n") for text in (shlex.join(task.shell), task.script)]
+        output.write_lines(task.label, lines, output.STDOUT)
+    return 0
 
 
-class Member:
-    """A running task. It puts itself on `events` whenever it has news.
+class RemoteProcess:
+    """A running task. It puts itself on `events` whenever its state changes.
 
     Attributes:
-      ready: Whether its supervisor waits, or waited, for the order to start.
-      done: Whether it has ended, and all its output has been passed on.
+      ready: Whether its supervisor has said that it is ready to start the script.
+      done: Whether it has ended, and all its output has been printed.
     """
 
     def __init__(self, task: Task, events: "queue.SimpleQueue[Event]") -> None:
@@ -48,45 +58,43 @@ class Member:
         self.ready = self.done = False
         self._events, self._listener = events, task.listener
         self._reported: Failure | None = None
-        self._last_words = b""
-        self._orders: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._last_line = b""
+        self._commands: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         pipe = subprocess.PIPE
         # In a session of its own, so that Ctrl-C reaches only this process, which passes it on.
         self._process = subprocess.Popen(
             task.shell, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, start_new_session=True
         )
         _start(self._feed, task.script)
-        self._relays = [
-            _start(self._relay, self._process.stdout, output.STDOUT),
-            _start(self._relay, self._process.stderr, output.STDERR),
+        self._readers = [
+            _start(self._forward, self._process.stdout, output.STDOUT),
+            _start(self._forward, self._process.stderr, output.STDERR),
         ]
         self._waiter = _start(self._wait)
 
-    def _ended(self) -> bool:
-        return self._process.returncode is not None
-
     @property
     def failure(self) -> Failure | None:
-        """What the supervisor reported, or else what the exit status and the last line say."""
+        """The failure that the supervisor reported, or else that the exit status shows."""
         if self._reported or not (returncode := self._process.returncode):
             return self._reported
         if returncode == DISCONNECTED:
-            words = self._last_words.decode(errors="replace")[:400]
+            words = self._last_line.decode(errors="replace")[:400]
             return Failure(returncode, words or "perhaps from ssh itself")
         return Failure.of(returncode)
 
-    def send(self, order: Order) -> None:
-        self._orders.put(order.encode())
+    def send(self, command: Command) -> None:
+        self._commands.put(command.encode())
 
     def close(self) -> None:
         """Drops the connection, and waits until all that came over it has been printed."""
-        self._orders.put(b"")
+        self._commands.put(b"")
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
         self._process.kill()
         self._waiter.join()
 
     def _feed(self, script: str) -> None:
+        """Writes the script to the shell, and then the latest command twice a second."""
         pipe: Any = self._process.stdin
         with contextlib.suppress(OSError), io.BufferedWriter(pipe) as stream:
             stream.write(os.fsencode(script))
@@ -95,115 +103,91 @@ class Member:
                 stream.write(line)
                 stream.flush()
                 with contextlib.suppress(queue.Empty):
-                    line = self._orders.get(timeout=0.5)
+                    line = self._commands.get(timeout=0.5)
 
     def _wait(self) -> None:
         self._process.wait()
         self._events.put(self)
-        for relay in self._relays:
-            relay.join()
+        for reader in self._readers:
+            reader.join()
         self.done = True
         self._events.put(self)
 
-    def _relay(self, pipe: IO[bytes], target: int) -> None:
-        shown_on = output.STDERR if self._listener else target
+    def _forward(self, pipe: IO[bytes], source: int) -> None:
+        """Prints one of the process's output streams, and takes the messages out of it."""
+        target = output.STDERR if self._listener else source
+        receive = self._on_status if source == output.STDERR else self._listener
         with pipe:
-            for lines in output.read_lines(pipe, self._ended):
-                if target == output.STDERR:
-                    lines = [self._hear(line) for line in lines]
-                else:
-                    lines = [self._tell_listener(line) for line in lines]
+            for lines in output.read_lines(pipe, lambda: self._process.returncode is not None):
+                for i, line in enumerate(lines):
+                    text, marked, message = line.partition(MARK)
+                    if source == output.STDERR:
+                        self._last_line = text.strip() or self._last_line
+                    if marked and receive:
+                        # What cannot be read is the script's own output, or was cut short.
+                        with contextlib.suppress(ValueError, TypeError):
+                            receive(message)
+                            lines[i] = text
+                            self._events.put(self)
                 try:
-                    output.write_lines(self.label, lines, shown_on)
+                    output.write_lines(self.label, lines, target)
                 except OSError as error:
                     self._events.put(error)
 
-    def _tell_listener(self, line: bytes) -> bytes:
-        text, marked, message = line.partition(MARK)
-        if not (marked and self._listener):
-            return line
-        self._listener(message)
-        self._events.put(self)
-        return text
-
-    def _hear(self, line: bytes) -> bytes:
-        text, marked, message = line.partition(MARK)
-        self._last_words = text.strip() or self._last_words
-        if not marked:
-            return line
-        try:
-            if message.strip() == READY:
-                self.ready = True
-            else:
-                self._reported = Failure.decode(message)
-        except (ValueError, TypeError):
-            return line
-        self._events.put(self)
-        return text
+    def _on_status(self, message: bytes) -> None:
+        if message.strip() == READY:
+            self.ready = True
+        else:
+            self._reported = Failure(*json.loads(message))
 
 
-# A member with news, a signal that this process got, a long silence (`TimeoutError`), or why output
-# could not be passed on.
-Event = Member | signal.Signals | OSError
+# A process whose state has changed, a signal that the launcher got, a long silence
+# (`TimeoutError`), or the reason why output could not be printed.
+Event = RemoteProcess | signal.Signals | OSError
 
 
-def describe(event: signal.Signals | OSError) -> tuple[int, str]:
-    """The exit status and the message of a command that this has stopped."""
-    if not isinstance(event, OSError):
-        return 128 + event, f"stopped by {event.name}"
-    if isinstance(event, TimeoutError):
-        return 1, str(event)
-    status = 128 + signal.SIGPIPE if isinstance(event, BrokenPipeError) else 1
-    return status, f"stopped, since its output cannot be written: {event.strerror}"
-
-
-class Fleet:
-    """Tasks that run at once, for the length of a `with` block."""
+class ProcessGroup:
+    """Tasks that run at once. Until it is closed, SIGINT and SIGTERM become events."""
 
     def __init__(self, tasks: Sequence[Task]) -> None:
-        self.members: list[Member] = []
+        self.processes: list[RemoteProcess] = []
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         with contextlib.ExitStack() as stack:
-            stack.callback(self._close)
+            stack.callback(self._disconnect)
             for number in (signal.SIGINT, signal.SIGTERM):
                 before = signal.signal(number, lambda n, _: self._events.put(signal.Signals(n)))
                 stack.callback(signal.signal, number, before)
             for task in tasks:
-                self.members.append(Member(task, self._events))
-            self._running = set(self.members)
-            self._stack = stack.pop_all()
+                self.processes.append(RemoteProcess(task, self._events))
+            self._running = set(self.processes)
+            self.close = stack.pop_all().close
 
-    def __enter__(self) -> Self:
-        return self
+    def send(self, command: Command) -> None:
+        for process in self.processes:
+            process.send(command)
 
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
+    def events(self, seconds: float = math.inf, silence: float = math.inf) -> Iterator[Event]:
+        """Yields events until all processes have ended, or for at most `seconds`.
 
-    def send(self, order: Order) -> None:
-        for member in self.members:
-            member.send(order)
-
-    def events(self, seconds: float = math.inf, patience: float = math.inf) -> Iterator[Event]:
-        """What happens until all members have ended, or time is up."""
+        After `silence` seconds without any, it yields a `TimeoutError`.
+        """
         heard = time.monotonic()
         deadline = heard + seconds
-        while (self._running or not self._events.empty()) and (
-            left := deadline - time.monotonic()
-        ) > 0:
+        while (self._running or not self._events.empty()) and time.monotonic() < deadline:
             try:
                 # A signal that another thread catches is handled only when this one wakes.
-                event = self._events.get(timeout=min(left, 0.2))
+                event = self._events.get(timeout=0.2)
             except queue.Empty:
-                if time.monotonic() < heard + patience:
+                if time.monotonic() < heard + silence:
                     continue
-                event = TimeoutError(f"nothing happened for {patience} s")
-            if isinstance(event, Member) and event.done:
+                event = TimeoutError(f"nothing happened for {silence} s")
+            if isinstance(event, RemoteProcess) and event.done:
                 self._running.discard(event)
             heard = time.monotonic()
             yield event
 
-    def _close(self) -> None:
-        for closing in [_start(member.close) for member in self.members]:
+    def _disconnect(self) -> None:
+        for closing in [_start(process.close) for process in self.processes]:
             closing.join()
 
 

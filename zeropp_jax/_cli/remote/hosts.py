@@ -1,9 +1,9 @@
 """Hostfiles, and the options that choose hosts and slots from one."""
 
 import argparse
-import dataclasses
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from zeropp_jax._cli.arguments import Parser, whole_number
 from zeropp_jax._cli.files import read_lines
@@ -13,8 +13,7 @@ MOST_SLOTS = 1024
 _NAME = re.compile(r"([\w.+@\\-]+@)?\w[\w.:%+-]*|::[\w:]+")
 
 
-@dataclasses.dataclass(frozen=True)
-class Host:
+class Host(NamedTuple):
     """A line of a hostfile: what SSH connects to, and the numbers of the devices to use there."""
 
     destination: str
@@ -28,26 +27,22 @@ class Host:
 
 def add_options(parser: Parser) -> None:
     add = parser.add_argument
-    add(
-        "-H",
-        "--hostfile",
-        type=Path,
-        metavar="FILE",
-        help=f"lines of NAME slots=COUNT (default: {DEFAULT_HOSTFILE}, if it exists)",
-    )
+    lines = f"lines of NAME slots=COUNT (default: {DEFAULT_HOSTFILE}, if it exists)"
+    add("-H", "--hostfile", type=Path, metavar="FILE", help=lines)
     add("-i", "--include", metavar="HOSTS", help="use only these: HOST[:SLOT,SLOT]@HOST...")
     add("-e", "--exclude", metavar="HOSTS", help="use all but these, written the same way")
     add("--num_nodes", type=whole_number(1), metavar="N", help="use the first N hosts")
 
 
 def listed(args: argparse.Namespace) -> list[Host] | None:
-    """The hosts in the hostfile, or `None` if none was named and the default does not exist."""
+    """Returns the hostfile's hosts, or `None` if none was named and the default does not exist."""
     if args.hostfile is None and not DEFAULT_HOSTFILE.exists():
         return None
     return read_hostfile(args.hostfile or DEFAULT_HOSTFILE)
 
 
 def read_hostfile(path: Path) -> list[Host]:
+    """Reads DeepSpeed's format: a line of `NAME slots=COUNT` for each host, in rank order."""
     hosts: list[Host] = []
     lines: dict[str, int] = {}
     for number, line in read_lines(path, "the hostfile"):
@@ -75,6 +70,7 @@ def _parse(line: str) -> Host:
 
 
 def check_destination(destination: str) -> None:
+    """Raises unless `destination` is safe to give to `ssh` as a host."""
     if destination.startswith("-") or "@-" in destination:
         raise ValueError(f"the host name {destination!r} starts with '-', like an option to ssh")
     if not _NAME.fullmatch(destination):
@@ -82,7 +78,7 @@ def check_destination(destination: str) -> None:
 
 
 def choose(hosts: list[Host], args: argparse.Namespace, num_gpus: int | None = None) -> list[Host]:
-    """What the options leave of `hosts`, in the hostfile's order."""
+    """Returns the hosts and slots that the options select, in the hostfile's order."""
     options = {"--include": args.include, "--exclude": args.exclude}
     options |= {"--num_nodes": args.num_nodes, "--num_gpus": num_gpus}
     given = [option for option, value in options.items() if value is not None]
@@ -100,43 +96,42 @@ def choose(hosts: list[Host], args: argparse.Namespace, num_gpus: int | None = N
 
 
 def _filtered(hosts: list[Host], option: str, text: str) -> list[Host]:
+    """Applies `--include` or `--exclude`."""
     try:
         named = _parse_filter(hosts, text)
     except ValueError as error:
         raise ValueError(f"{option} {text!r}: {error}") from None
-    kept = []
-    for host in hosts:
-        slots = [x for x in host.slots if (x in named.get(host, ())) == (option == "--include")]
-        if slots:
-            kept.append(Host(host.destination, tuple(slots)))
-    if not kept:
+    if option == "--exclude":
+        named = {host: set(host.slots) - named.get(host, set()) for host in hosts}
+    if not any(named.values()):
         raise ValueError(f"{option} {text!r} leaves no device to run on")
-    return kept
+    return [Host(x.destination, tuple(sorted(named[x]))) for x in hosts if named.get(x)]
 
 
-def _parse_filter(hosts: list[Host], text: str) -> dict[Host, tuple[int, ...]]:
+def _parse_filter(hosts: list[Host], text: str) -> dict[Host, set[int]]:
+    """Returns the slots of each host that `HOST[:SLOT,SLOT]@HOST...` names."""
     by_name = {host.name.lower(): host for host in hosts}
     # `@` separates hosts, but also sets off a user, who is not needed to tell hosts apart.
     users = {host.destination.rpartition("@")[0].lower() for host in hosts} - {"", *by_name}
-    named: dict[Host, tuple[int, ...]] = {}
+    named: dict[Host, set[int]] = {}
     for entry in (entry.strip() for entry in text.lower().split("@")):
         if entry in users:
             continue
         whole = entry in by_name or ":" not in entry  # An IPv6 address has colons of its own.
         name, numbers = (entry, None) if whole else entry.rsplit(":", 1)
         if (host := by_name.get(name)) is None:
-            known = ", ".join(host.name for host in hosts[:8]) + ", ..." * (len(hosts) > 8)
+            known = ", ".join(host.name for host in hosts[:8]) + (", ..." if hosts[8:] else "")
             raise ValueError(f"unknown host {name!r}: the hosts are {known}, separated by @")
         if host in named:
             raise ValueError(f"{host.name} is named twice: list its slots together, as in HOST:0,1")
-        named[host] = host.slots if numbers is None else _parse_slots(host, numbers)
+        named[host] = set(host.slots) if numbers is None else _parse_slots(host, numbers)
     if not named:
         raise ValueError("it names no host")
     return named
 
 
-def _parse_slots(host: Host, text: str) -> tuple[int, ...]:
-    slots: list[int] = []
+def _parse_slots(host: Host, text: str) -> set[int]:
+    slots: set[int] = set()
     for word in text.split(","):
         if not word.strip().isdecimal():
             raise ValueError(f"{word!r} is no slot: use numbers, as in {host.name}:0,1")
@@ -144,15 +139,17 @@ def _parse_slots(host: Host, text: str) -> tuple[int, ...]:
             raise ValueError(f"slot {int(word)} is out of range: {_slots_of(host)}")
         if int(word) in slots:
             raise ValueError(f"slot {int(word)} of {host.name} is named twice")
-        slots.append(int(word))
-    return tuple(slots)
+        slots.add(int(word))
+    return slots
 
 
 def _slots_of(host: Host) -> str:
-    return f"{host.name} has {len(host.slots)} slot{'s' * (len(host.slots) != 1)}, numbered from 0"
+    noun = "slot" if len(host.slots) == 1 else "slots"
+    return f"{host.name} has {len(host.slots)} {noun}, numbered from 0"
 
 
 def check_even(hosts: list[Host]) -> None:
+    """Raises unless all hosts have the same number of slots, as a mesh needs."""
     for host in hosts:
         if len(host.slots) != len(hosts[0].slots):
             raise ValueError(

@@ -1,86 +1,90 @@
 """Runs supervised tasks as one job, which ends everywhere when it fails anywhere."""
 
+import contextlib
+import itertools
 import math
 import signal
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from zeropp_jax._cli.agent.protocol import INTERRUPT, KILL, START, STOP, Order
-from zeropp_jax._cli.remote.group import Event, Fleet, Member, Task, describe
+from zeropp_jax._cli.agent.protocol import INTERRUPT, KILL, START, STOP, Command
+from zeropp_jax._cli.remote.group import Event, ProcessGroup, RemoteProcess, Task
 
-# What a host gets, beyond an order's own time, to say that it has ended.
+# The time that a host gets, beyond a command's own, to say that it has ended.
 _SLACK_SECONDS = 2
 # Failures that are reported this soon after the first may have come before it.
 _SETTLE_SECONDS = 1
 
 
-class Trouble(NamedTuple):
-    """Why a job was stopped, with the exit status for that."""
+class Abort(NamedTuple):
+    """Why a job was stopped: the launcher's exit status and last line, and the event."""
 
     status: int
     message: str
     cause: Event
 
+    @classmethod
+    def of(cls, cause: Event) -> Self:
+        if isinstance(cause, RemoteProcess):
+            assert cause.failure is not None
+            return cls(cause.failure.status, f"{cause.label} failed first: {cause.failure}", cause)
+        if isinstance(cause, signal.Signals):
+            return cls(128 + cause, f"stopped by {cause.name}", cause)
+        if isinstance(cause, TimeoutError):
+            return cls(1, str(cause), cause)
+        status = 128 + signal.SIGPIPE if isinstance(cause, BrokenPipeError) else 1
+        return cls(status, f"stopped, since its output cannot be written: {cause.strerror}", cause)
 
-def run(tasks: Sequence[Task], grace: int, patience: float = math.inf) -> Trouble | None:
-    """Gives `None` if the job succeeds.
+
+def run(tasks: Sequence[Task], grace: int, silence: float = math.inf) -> Abort | None:
+    """Runs a job to its end, and returns why it was stopped, or `None` if it succeeded.
 
     Args:
       tasks: One for each host.
-      grace: The seconds that it has to end after SIGTERM.
-      patience: The seconds that may pass without news from any host.
+      grace: The seconds that the scripts have to end after SIGTERM.
+      silence: The seconds that may pass without a message from any host.
     """
-    with Fleet(tasks) as fleet:
-        cause = _first_trouble(fleet, patience)
-        if cause is None:
+    with contextlib.closing(ProcessGroup(tasks)) as group:
+        if (cause := _first_problem(group, silence)) is None:
             return None
-        if isinstance(cause, Member):
-            cause = _culprit(fleet, cause)
-        orders: dict[Event, Order] = {
-            signal.SIGINT: INTERRUPT,
-            signal.SIGTERM: Order(signal.SIGTERM, grace),
-        }
-        _stop(fleet, orders.get(cause, STOP))
-    if isinstance(cause, Member):
-        assert cause.failure is not None
-        status, message = cause.failure.status, f"{cause.label} failed first: {cause.failure}"
-    else:
-        status, message = describe(cause)
-    return Trouble(status, message, cause)
+        if isinstance(cause, RemoteProcess):
+            cause = _root_cause(group, cause)
+        if cause == signal.SIGTERM:
+            _stop(group, Command(signal.SIGTERM, grace))
+        else:
+            _stop(group, INTERRUPT if cause == signal.SIGINT else STOP)
+    return Abort.of(cause)
 
 
-def _first_trouble(fleet: Fleet, patience: float) -> Event | None:
-    waiting = set(fleet.members)
-    for event in fleet.events(patience=patience):
-        if not isinstance(event, Member) or event.failure:
+def _first_problem(group: ProcessGroup, silence: float) -> Event | None:
+    """Starts the scripts once all hosts are ready, and waits until they end or something fails."""
+    waiting = set(group.processes)
+    for event in group.events(silence=silence):
+        if not isinstance(event, RemoteProcess) or event.failure:
             return event
         if event in waiting and not event.ready:  # Say, a login that runs a command of its own.
             raise ValueError(f"the shell on {event.label} ended without running what it was sent")
         if waiting == {event}:
-            fleet.send(START)
+            group.send(START)
         waiting.discard(event)
     return None
 
 
-def _culprit(fleet: Fleet, first: Member) -> Member:
-    """A process that dies makes its peers raise or abort, and their word may arrive sooner."""
-    failed = [first]
-    for event in fleet.events(_SETTLE_SECONDS):
-        if isinstance(event, Member) and event.failure:
-            failed.append(event)
+def _root_cause(group: ProcessGroup, first: RemoteProcess) -> RemoteProcess:
+    """Returns the process to blame, among those that fail at about the same time.
 
-    def innocence(member: Member) -> int:
-        assert member.failure is not None
-        if member.failure.raised:
-            return 2
-        return member.failure.status in (1, 128 + signal.SIGABRT)  # As JAX ends a survivor.
-
-    return min(failed, key=innocence)
+    A process that dies makes its peers raise or abort, and their messages may arrive before its
+    own. JAX aborts a surviving process with the status 1 or with SIGABRT.
+    """
+    events = itertools.chain([first], group.events(_SETTLE_SECONDS))
+    failures = {x: x.failure for x in events if isinstance(x, RemoteProcess) and x.failure}
+    aborted = 1, 128 + signal.SIGABRT
+    return min(failures, key=lambda x: 2 if failures[x].raised else failures[x].status in aborted)
 
 
-def _stop(fleet: Fleet, order: Order) -> None:
-    """Gives the order, and waits for it to be carried out. Ctrl-C then kills at once."""
-    fleet.send(order)
-    for event in fleet.events(order.seconds + _SLACK_SECONDS):
-        if event == signal.SIGINT and order != KILL:
-            return _stop(fleet, KILL)
+def _stop(group: ProcessGroup, command: Command) -> None:
+    """Sends the command, and waits for the hosts to execute it. Ctrl-C then kills at once."""
+    group.send(command)
+    for event in group.events(command.seconds + _SLACK_SECONDS):
+        if event == signal.SIGINT and command != KILL:
+            return _stop(group, KILL)

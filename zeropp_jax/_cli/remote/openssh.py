@@ -5,7 +5,7 @@ import shlex
 import shutil
 import subprocess
 
-from zeropp_jax._cli.arguments import Parser, port, whole_number
+from zeropp_jax._cli.arguments import Parser, port
 from zeropp_jax._cli.remote.hosts import Host
 
 # The script comes on standard input. It thus meets no login shell's quoting, and no secret in it
@@ -17,22 +17,17 @@ def add_options(parser: Parser) -> None:
     add = parser.add_argument
     add("--ssh_port", type=port, metavar="PORT", help="default: that of your SSH configuration")
     add("--ssh_args", default="", metavar="ARGS", help="more for ssh, as in --ssh_args='-i KEY'")
-    add(
-        "--timeout",
-        type=whole_number(1),
-        default=15,
-        metavar="SECONDS",
-        help="give a host up after this much silence (default: %(default)s)",
-    )
+    parser.add_seconds("--timeout", 15, "give a host up after this much silence")
     add("--dry_run", action="store_true", help="print each host's command, and contact nobody")
 
 
 def shell_on(host: Host, args: argparse.Namespace) -> list[str]:
+    """Returns the command for a shell on `host` that reads its script from standard input."""
     return [*_ssh(args), "--", host.destination, "exec", *LOCAL_SHELL]
 
 
 def address_of(host: Host, args: argparse.Namespace) -> str:
-    """What an alias stands for in the SSH configuration. This connects to nobody."""
+    """Returns the address that the SSH configuration gives an alias, without connecting."""
     command = [*_ssh(args), "-G", "--", host.destination]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode:
@@ -43,6 +38,7 @@ def address_of(host: Host, args: argparse.Namespace) -> str:
 
 
 def _ssh(args: argparse.Namespace) -> list[str]:
+    """Returns `ssh` and its options, which make it fail instead of prompting or hanging."""
     if not shutil.which("ssh"):
         raise ValueError("there is no ssh on PATH: install OpenSSH's client")
     try:

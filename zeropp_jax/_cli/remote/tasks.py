@@ -5,9 +5,7 @@ import os
 import re
 import shlex
 import socket
-import subprocess
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 
 from zeropp_jax._cli.arguments import Parser, port, whole_number
@@ -23,102 +21,88 @@ _HOST_OPTIONS = "hostfile include exclude num_nodes num_gpus master_addr no_ssh 
 def add_options(parser: Parser) -> None:
     add = parser.add_argument
     hosts.add_options(parser)
-    add(
-        "--num_gpus",
-        "--num_accelerators",
-        type=whole_number(1),
-        metavar="N",
-        help="use the first N slots of each host",
-    )
-    add(
-        "--master_addr",
-        type=_address,
-        metavar="ADDRESS",
-        help="at which the others reach the first host",
-    )
+    num_gpus = "--num_gpus", "--num_accelerators"
+    add(*num_gpus, type=whole_number(1), metavar="N", help="use the first N slots of each host")
+    add("--master_addr", type=_address, metavar="ADDRESS", help="where all reach the first host")
     add("--master_port", type=port, metavar="PORT", help=f"default: {env.DEFAULT_PORT}")
     add("--no_ssh", action="store_true", help="start only this host's process; needs --node_rank")
     add("--node_rank", type=whole_number(0), metavar="RANK", help="this host's number, from 0")
-    add(
-        "--simulate",
-        type=_mesh_shape,
-        metavar="NxL",
-        help="run N processes here, each with L CPU devices",
-    )
+    add("--simulate", type=_mesh_shape, metavar="NxL", help="run N processes of L CPU devices here")
     add("--env_file", type=Path, metavar="FILE", help="lines of NAME=value to set on each host")
     openssh.add_options(parser)
 
 
 def make(args: argparse.Namespace, script: list[str], *, module: bool) -> list[Task]:
-    """`script` is a Python file or a module, and its arguments."""
-    args = argparse.Namespace(**vars(args), target=["-m" if module else "--", *script])
+    """Returns a task for each host that this launcher starts, in rank order.
+
+    Args:
+      args: The options that `add_options` defines.
+      script: A Python file, and its arguments.
+      module: Whether `script` names a module instead, as for `python -m`.
+    """
     if args.no_ssh != (args.node_rank is not None):
         raise ValueError("--no_ssh and --node_rank go together: give both, or neither")
-    args.variables = environment.from_files(args.env_file)
-    if args.simulate:
-        return _simulated(args)
-    if args.no_ssh:
-        return [_own_part(args)]
-    if (listed := hosts.listed(args)) is None:
-        return [_alone(args, _this_machine(args))]
-    if [host.destination for host in listed] == ["localhost"] and not args.ssh_port:
-        return [_alone(args, _chosen(listed, args)[0])]
-    return _over_ssh(args, _chosen(listed, args))
-
-
-def _alone(args: argparse.Namespace, host: Host) -> Task:
-    return _task(args, host, _ranks(args, 0, 1, args.master_addr or _LOOPBACK))
-
-
-def _simulated(args: argparse.Namespace) -> list[Task]:
-    for option in _HOST_OPTIONS.split():
-        if getattr(args, option):
-            raise ValueError(f"--simulate makes its own nodes, on this machine: drop --{option}")
-    nodes, local_size = args.simulate
-    if args.master_port is None:
-        with socket.create_server((_LOOPBACK, 0)) as free:
-            args.master_port = free.getsockname()[1]
-    cpus = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(local_size)}
-    return [
-        _task(args, Host(f"node{rank}", ()), _ranks(args, rank, nodes, _LOOPBACK) | cpus)
-        for rank in range(nodes)
-    ]
-
-
-def _own_part(args: argparse.Namespace) -> Task:
-    if listed := hosts.listed(args):
-        chosen = _chosen(listed, args)
-    elif args.num_nodes and args.master_addr:
-        own = _this_machine(argparse.Namespace(**vars(args) | {"num_nodes": None}))
-        chosen = [Host(f"node{rank}", own.slots) for rank in range(args.num_nodes)]
-    else:
-        raise ValueError("--no_ssh needs a --hostfile, or else --num_nodes and --master_addr")
-    if args.node_rank >= len(chosen):
+    variables = environment.collect(args.env_file)
+    chosen, is_remote = _hosts(args, variables)
+    if args.no_ssh and args.node_rank >= len(chosen):
         raise ValueError(
             f"--node_rank {args.node_rank} is out of range: the last rank is {len(chosen) - 1}"
         )
-    master = args.master_addr or _reachable([host.name for host in chosen])
-    variables = _ranks(args, args.node_rank, len(chosen), master)
-    return _task(args, chosen[args.node_rank], variables | {env.HEARTBEAT: str(args.timeout)})
+    variables |= _coordinator(args, chosen, is_remote)
+    variables |= {"WORLD_SIZE": str(len(chosen)), "LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0"}
+    if args.simulate:
+        variables |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(args.simulate[1])}
+    if args.no_ssh:
+        variables[env.HEARTBEAT] = str(args.timeout)
+    # Without a network in between, a launcher that has gone cannot go unnoticed.
+    silence = str(args.timeout) if is_remote else "inf"
+    supervisor = [sys.executable, "-P", "-m", "zeropp_jax._cli.agent.supervisor", silence]
+
+    def task(rank: int, host: Host) -> Task:
+        own = variables | {"RANK": str(rank), env.SLOTS: ",".join(map(str, host.slots))}
+        commands = [
+            ["cd", _working_folder()],
+            ["export", *(f"{name}={value}" for name, value in own.items())],
+            ["exec", *supervisor, "-m" if module else "--", *script],
+        ]
+        shell = openssh.shell_on(host, args) if is_remote else openssh.LOCAL_SHELL
+        return Task(host.name, shell, " && ".join(map(shlex.join, commands)) + " || exit")
+
+    return [task(rank, host) for rank, host in enumerate(chosen) if args.node_rank in (None, rank)]
 
 
-def _over_ssh(args: argparse.Namespace, chosen: list[Host]) -> list[Task]:
-    master = args.master_addr or _reachable(openssh.address_of(host, args) for host in chosen)
-    return [
-        _task(args, host, _ranks(args, rank, len(chosen), master), remote=True)
-        for rank, host in enumerate(chosen)
-    ]
+def _hosts(args: argparse.Namespace, variables: dict[str, str]) -> tuple[list[Host], bool]:
+    """Returns all of the job's hosts, and whether this launcher reaches them over SSH."""
+    if args.simulate:
+        if given := [option for option in _HOST_OPTIONS.split() if getattr(args, option)]:
+            raise ValueError(f"--simulate makes its own nodes, on this machine: drop --{given[0]}")
+        return [Host(f"node{rank}", ()) for rank in range(args.simulate[0])], False
+    if listed := hosts.listed(args):
+        is_here = [host.destination for host in listed] == ["localhost"] and not args.ssh_port
+        return _chosen(listed, args), not (is_here or args.no_ssh)
+    if not args.no_ssh:
+        return [_this_machine(args, variables)], False
+    if not (args.num_nodes and args.master_addr):
+        raise ValueError("--no_ssh needs a --hostfile, or else --num_nodes and --master_addr")
+    own = _this_machine(argparse.Namespace(**vars(args) | {"num_nodes": None}), variables)
+    return [Host(f"node{rank}", own.slots) for rank in range(args.num_nodes)], False
 
 
-def _reachable(addresses: Iterable[str]) -> str:
-    """The first host's address, unless the others would take it for their own."""
-    first = next(others := iter(addresses))
-    if env.is_loopback(first) and not all(map(env.is_loopback, others)):
-        raise ValueError(
-            f"the other hosts cannot reach the first one as {first}: give its address on their "
-            "network with --master_addr"
-        )
-    return first
+def _coordinator(args: argparse.Namespace, chosen: list[Host], is_remote: bool) -> dict[str, str]:
+    """Returns the variables that say where the first host's process listens for the others."""
+    address, number = args.master_addr, args.master_port
+    if not address and (is_remote or args.no_ssh):
+        addresses = (openssh.address_of(x, args) if is_remote else x.name for x in chosen)
+        address = next(addresses)
+        if env.is_loopback(address) and not all(map(env.is_loopback, addresses)):
+            raise ValueError(
+                f"the other hosts cannot reach the first one as {address}: give its address on "
+                "their network with --master_addr"
+            )
+    if args.simulate and not number:
+        with socket.create_server((_LOOPBACK, 0)) as free:
+            number = free.getsockname()[1]
+    return {"MASTER_ADDR": address or _LOOPBACK, "MASTER_PORT": str(number or env.DEFAULT_PORT)}
 
 
 def _chosen(listed: list[Host], args: argparse.Namespace) -> list[Host]:
@@ -127,13 +111,14 @@ def _chosen(listed: list[Host], args: argparse.Namespace) -> list[Host]:
     return chosen
 
 
-def _this_machine(args: argparse.Namespace) -> Host:
-    """It has no slots unless options choose some, so that JAX takes the devices that it finds."""
+def _this_machine(args: argparse.Namespace, variables: dict[str, str]) -> Host:
+    """Returns this host. Unless options choose slots it has none, and JAX takes every device."""
     if (args.num_nodes or 1) > 1:
         raise ValueError(f"--num_nodes {args.num_nodes} needs a --hostfile")
     if (args.include, args.exclude, args.num_gpus) == (None, None, None):
         return Host("localhost", ())
-    if not (gpus := _count_gpus(args.variables)):
+    visible = (os.environ | variables).get("CUDA_VISIBLE_DEVICES")
+    if not (gpus := len(env.gpu_drivers() if visible is None else env.listed_gpus(visible))):
         raise ValueError(
             "there is no hostfile, and no GPU here to choose from: name a --hostfile, or get CPU "
             "devices with --simulate"
@@ -141,44 +126,8 @@ def _this_machine(args: argparse.Namespace) -> Host:
     return _chosen([Host("localhost", tuple(range(gpus)))], args)[0]
 
 
-def _count_gpus(variables: dict[str, str]) -> int:
-    if (visible := (os.environ | variables).get("CUDA_VISIBLE_DEVICES")) is not None:
-        return len(env.listed_gpus(visible))
-    try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
-    except OSError:
-        return 0
-    return len(re.findall(r"^GPU \d+:", listing, re.M))
-
-
-def _ranks(args: argparse.Namespace, rank: int, size: int, master: str) -> dict[str, str]:
-    return {
-        "MASTER_ADDR": master,
-        "MASTER_PORT": str(args.master_port or env.DEFAULT_PORT),
-        "WORLD_SIZE": str(size),
-        "RANK": str(rank),
-        "LOCAL_WORLD_SIZE": "1",
-        "LOCAL_RANK": "0",
-    }
-
-
-def _task(args: argparse.Namespace, host: Host, own: dict[str, str], remote: bool = False) -> Task:
-    own = own | {env.SLOTS: ",".join(map(str, host.slots))}
-    variables = environment.forwarded() | args.variables | own
-    # Without a network in between, a launcher that has gone cannot go unnoticed.
-    silence = str(args.timeout) if remote else "inf"
-    supervisor = [sys.executable, "-P", "-m", "zeropp_jax._cli.agent.supervisor", silence]
-    commands = [
-        ["cd", _working_folder()],
-        ["export", *(f"{name}={value}" for name, value in variables.items())],
-        ["exec", *supervisor, *args.target],
-    ]
-    shell = openssh.shell_on(host, args) if remote else openssh.LOCAL_SHELL
-    return Task(host.name, shell, " && ".join(map(shlex.join, commands)) + " || exit")
-
-
 def _working_folder() -> str:
-    """As the shell names it: where a symbolic link leads may differ from host to host."""
+    """Returns the working folder with its symbolic links, whose targets may differ by host."""
     named = os.environ.get("PWD", "")
     return named if os.path.isabs(named) and os.path.realpath(named) == os.getcwd() else os.getcwd()
 
@@ -192,7 +141,6 @@ def _address(text: str) -> str:
 
 
 def _mesh_shape(text: str) -> tuple[int, int]:
-    shape = re.fullmatch(r"([1-9][0-9]?)[xX]([1-9][0-9]?)", text)
-    if not shape:
+    if not (shape := re.fullmatch(r"([1-9][0-9]?)[xX]([1-9][0-9]?)", text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not nodes x devices from 1 to 99, as in 2x4")
     return int(shape[1]), int(shape[2])
