@@ -1,133 +1,132 @@
-"""What analysis knows of a value that is made of weights."""
+"""The abstract values of the analysis: what it knows of each value without computing it."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 from jax.extend import core
 
-from zeropp_jax._interpreter.batch_dims import Rows
-from zeropp_jax._interpreter.operation import Step
+from zeropp_jax._interpreter.batch_dims import AbstractArray
+from zeropp_jax._interpreter.operation import DeferredOp
 from zeropp_jax._interpreter.usage import Cuts, Source
 
 
-@dataclasses.dataclass(frozen=True)
-class Axis:
-    """The dimension of a leaf behind one of a value's, and the entries that the value has of it."""
+class LeafDim(NamedTuple):
+    """The dimension of a leaf that one of a value's comes from, and the entries taken along it."""
 
     dim: int
     entries: range
 
 
-@dataclasses.dataclass(frozen=True)
-class Part:
-    """A weight in a value.
+class LeafView(NamedTuple):
+    """One leaf's contribution to an expression of weights.
 
     Attributes:
-      source: The weight.
-      axes: For each of the value's dimensions, its own, or `None`.
-      cuts: Where masks and slices may have left out some of it.
+      source: The leaf, or a layer of it.
+      dims: For each dimension of the expression, the leaf's, or `None` if there is no such one.
+      cuts: The leaf's dimensions along which masks and slices may have left out entries.
     """
 
     source: Source
-    axes: tuple[Axis | None, ...]
+    dims: tuple[LeafDim | None, ...]
     cuts: Cuts = frozenset()
 
 
 @dataclasses.dataclass(frozen=True)
 class AbstractWeight:
-    """A value that is made of weights and constants, and has not met an activation.
+    """A value that is computed from weights and constants alone, such as `w.T * mask`.
 
     Attributes:
-      parts: The weights.
-      separable: The dimensions along which an entry can be made from entries of those.
-      moved_by: An operation in it that would move data if it were applied to the masters.
-      opaque: Whether it is a leaf that no hop can carry, such as a PRNG key.
+      views: The weights in it.
+      separable: The dimensions along which one entry needs only one entry of each weight. Along
+        these, a layer can be sliced from the shards before anything is computed.
+      moved_by: An equation in it that would move data between devices if XLA applied it to the
+        masters.
+      opaque: Whether it is a leaf that the collectives cannot send, such as a PRNG key.
     """
 
-    parts: tuple[Part, ...]
+    views: tuple[LeafView, ...]
     separable: frozenset[int]
     moved_by: core.JaxprEqn | None = None
     opaque: bool = False
 
     @classmethod
     def of_leaf(cls, leaf: int, shape: tuple[int, ...], *, opaque: bool) -> Self:
-        axes = tuple(Axis(dim, range(size)) for dim, size in enumerate(shape))
+        """Describes the parameter at position `leaf`, before any operation."""
+        dims = tuple(LeafDim(dim, range(size)) for dim, size in enumerate(shape))
         separable = frozenset(() if opaque else range(len(shape)))
-        return cls((Part(Source(leaf), axes),), separable, opaque=opaque)
+        return cls((LeafView(Source(leaf), dims),), separable, opaque=opaque)
 
     @property
     def sources(self) -> tuple[Source, ...]:
-        return tuple(dict.fromkeys(part.source for part in self.parts))
+        return tuple(dict.fromkeys(view.source for view in self.views))
 
-    def cuts(self, source: Source) -> Cuts:
-        return frozenset().union(*(part.cuts for part in self.parts if part.source == source))
+    def with_cuts(self, dims: Sequence[int]) -> Self:
+        """Notes that only some entries along these dimensions of the value are used."""
 
-    def cut(self, dims: Sequence[int]) -> Self:
-        """The same, if only some entries along these of its dimensions are used."""
+        def cut(view: LeafView) -> LeafView:
+            own = (view.dims[dim] for dim in dims)
+            return view._replace(cuts=view.cuts | {x.dim if x else None for x in own})
 
-        def cut(part: Part) -> Part:
-            axes = (part.axes[dim] for dim in dims)
-            return dataclasses.replace(part, cuts=part.cuts | {x.dim if x else None for x in axes})
+        return dataclasses.replace(self, views=tuple(map(cut, self.views)))
 
-        return dataclasses.replace(self, parts=tuple(map(cut, self.parts)))
-
-    def pick(self, dim: int, index: int | None, *, depth: int, in_remat: bool, scan: bool) -> Self:
-        """One entry along `dim`, which stays with size 1. `index` is `None` if it is computed.
+    def layer(self, dim: int, index: int | None, *, depth: int, in_remat: bool, scan: bool) -> Self:
+        """Describes one entry along `dim`. That dimension stays, with size 1.
 
         Args:
           dim: A separable dimension.
-          index: The entry.
-          depth: How many loops enclose the operation that picks.
-          in_remat: Whether the backward pass runs that again.
-          scan: Whether it is a scan, which takes all entries in turn.
+          index: The entry, or `None` if it is computed at run time.
+          depth: How many loops enclose the equation that takes it.
+          in_remat: Whether the backward pass runs that equation again.
+          scan: Whether that equation is a scan, which takes every entry, one per iteration.
         """
         site = object()
 
-        def picked(part: Part) -> Part:
-            source, axis = part.source, part.axes[dim]
-            if axis is None:
-                return part
+        def sliced(view: LeafView) -> LeafView:
+            source, own = view.source, view.dims[dim]
+            if own is None:
+                return view
             in_loop = source.in_loop or ((scan or index is not None) and depth > source.depth)
             source = Source(
                 source.leaf,
-                source.picks | {(axis.dim, axis.entries if index is None else axis.entries[index])},
+                source.picks | {(own.dim, own.entries if index is None else own.entries[index])},
                 site=site,
-                depth=depth + scan,
+                depth=depth + 1 if scan else depth,
                 repeats=source.repeats or in_loop or in_remat,
                 in_loop=in_loop,
                 scanned=scan,
             )
-            return Part(source, (*part.axes[:dim], None, *part.axes[dim + 1 :]), part.cuts)
+            return LeafView(source, (*view.dims[:dim], None, *view.dims[dim + 1 :]), view.cuts)
 
-        return dataclasses.replace(self, parts=tuple(map(picked, self.parts)))
+        return dataclasses.replace(self, views=tuple(map(sliced, self.views)))
 
 
-def combine(step: Step, ndim: int, operands: Sequence[object]) -> AbstractWeight:
-    """The result of a step, with `ndim` dimensions, of which some operands are lazy."""
-    lazies = {i: x for i, x in enumerate(operands) if isinstance(x, AbstractWeight)}
-    lanes = {
-        out: lane
-        for out, lane in step.lanes.items()
-        if all(lane.dims[i] is None or lane.dims[i] in x.separable for i, x in lazies.items())
+AbstractValue = AbstractWeight | AbstractArray
+
+
+def weights_in(values: Iterable[AbstractValue]) -> dict[int, AbstractWeight]:
+    """Selects the weights among some values, by their positions."""
+    return {i: x for i, x in enumerate(values) if isinstance(x, AbstractWeight)}
+
+
+def abstract_eval(op: DeferredOp, operands: Sequence[AbstractValue]) -> AbstractWeight:
+    """Describes the result of an operation of which at least one operand is a weight."""
+    weights = weights_in(operands)
+    dim_maps = {
+        out: mapped
+        for out, mapped in op.dim_maps.items()
+        if all(mapped.dims[i] in (None, *x.separable) for i, x in weights.items())
     }
 
-    def axis(i: int, part: Part, out: int) -> Axis | None:
-        dim = lanes[out].dims[i] if out in lanes else None
-        before = None if dim is None else part.axes[dim]
-        return before and Axis(before.dim, before.entries[lanes[out].window])
+    def leaf_dim(i: int, view: LeafView, out: int) -> LeafDim | None:
+        dim = dim_maps[out].dims[i] if out in dim_maps else None
+        before = None if dim is None else view.dims[dim]
+        return before and LeafDim(before.dim, before.entries[dim_maps[out].window])
 
-    parts = (
-        Part(part.source, tuple(axis(i, part, out) for out in range(ndim)), part.cuts)
-        for i, lazy in lazies.items()
-        for part in lazy.parts
+    views = (
+        view._replace(dims=tuple(leaf_dim(i, view, out) for out in range(op.ndim)))
+        for i, weight in weights.items()
+        for view in weight.views
     )
-    moved_by = next((x.moved_by for x in lazies.values() if x.moved_by is not None), None)
-    return AbstractWeight(tuple(dict.fromkeys(parts)), frozenset(lanes), moved_by=moved_by)
-
-
-Fact = AbstractWeight | Rows  # All that analysis knows of a value.
-
-
-def lazies_in(facts: Iterable[Fact]) -> list[AbstractWeight]:
-    return [fact for fact in facts if isinstance(fact, AbstractWeight)]
+    moved_by = next((x.moved_by for x in weights.values() if x.moved_by is not None), None)
+    return AbstractWeight(tuple(dict.fromkeys(views)), frozenset(dim_maps), moved_by)

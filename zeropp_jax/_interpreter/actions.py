@@ -1,18 +1,19 @@
 """The decisions that analysis hands to execution, one for each equation."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from zeropp_jax._interpreter.operation import Step
+from zeropp_jax._interpreter.operation import DeferredOp
+from zeropp_jax._jaxpr.higher_order import HigherOrder
 from zeropp_jax._jaxpr.parallel_dims import OperandDims
 
 
 @dataclasses.dataclass(frozen=True)
 class Bind:
-    """Leave the operation to XLA, and with it the gradients of any weights among its operands.
+    """Leave the equation to XLA, and with it the gradients of any weights among its operands.
 
     Attributes:
-      gather: Whether those are gathered first, or computed from their masters and stay sharded.
+      gather: Whether those weights are all-gathered first. If not, XLA reads their masters.
     """
 
     gather: bool = True
@@ -20,46 +21,56 @@ class Bind:
 
 @dataclasses.dataclass(frozen=True)
 class Defer:
-    """The results are still weights: apply each one's steps after the fetch."""
+    """Compute nothing yet. Each result is a weight, whose `ops` run after its all-gather."""
 
-    steps: list[list[Step]]
+    ops: list[list[DeferredOp]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Pick:
-    """Take layers from a stack along `dim`, before any of it travels."""
+class SliceLayer:
+    """Take layers from the shards of a stacked weight, so that only those are communicated.
+
+    Attributes:
+      dim: The dimension that numbers the layers.
+      indices: Each result's layer, or `None` if an operand says which.
+    """
 
     dim: int
+    indices: Sequence[int | None]
 
 
 @dataclasses.dataclass(frozen=True)
 class Island:
-    """Run the operation on each device's part of these dimensions, with fetched weights."""
+    """Run it in a `shard_map` over these dimensions, which all-gathers its weights."""
 
     operand_dims: OperandDims
     result_dim: int
 
 
 @dataclasses.dataclass(frozen=True)
-class OwnIsland:
-    """Fetch the weights inside the user's own `shard_map`, which is an island already."""
+class UserIsland:
+    """All-gather the weights inside the user's own `shard_map`, which serves as the island."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Enter:
-    """Interpret the bodies of a `jit`, `remat`, `scan`, `cond` or `while`.
+    """Build a `jit`, `remat`, `scan`, `cond` or `while` again, and interpret its jaxprs.
 
     Attributes:
-      bodies: For each of them, the action for each equation.
-      gathered: The operands that cannot enter as weights.
-      passed: The results that are a weight among the operands, and which one.
-      unfetched: The operands of a scan whose weights its body never gathers.
+      nested: The jaxprs, and how the operands map to them.
+      bodies: The actions for each body.
+      passed: Maps each result that is an unchanged weight to the operand that it equals.
+      test: The actions for a `while`'s test.
+      gathered: The operands that cannot enter as weights, and are all-gathered whole beforehand.
+      unfetched: The operands whose weights no body all-gathers, so that none need be prefetched.
     """
 
-    bodies: tuple[tuple["Action", ...], ...]
-    gathered: frozenset[int] = frozenset()
+    nested: HigherOrder
+    bodies: Sequence[Sequence["Action"]]
     passed: Mapping[int, int] = dataclasses.field(default_factory=dict)
-    unfetched: frozenset[int] = frozenset()
+    test: Sequence["Action"] = ()
+    gathered: Sequence[int] = ()
+    unfetched: Sequence[int] = ()
 
 
-Action = Bind | Defer | Pick | Island | OwnIsland | Enter
+Action = Bind | Defer | SliceLayer | Island | UserIsland | Enter

@@ -4,255 +4,254 @@ import dataclasses
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from jax.extend import core, source_info_util
+from jax.extend import core
 
-from zeropp_jax._compat import open_jaxpr
-from zeropp_jax._interpreter import control_flow, masks
-from zeropp_jax._interpreter.abstract import AbstractWeight, Fact, combine, lazies_in
-from zeropp_jax._interpreter.actions import Action, Bind, Defer, Island, OwnIsland, Pick
-from zeropp_jax._interpreter.batch_dims import Origin, Rows, follow
-from zeropp_jax._interpreter.operation import squeeze, steps_of
-from zeropp_jax._interpreter.usage import Fallback, Fetch, Source, is_scattered
-from zeropp_jax._jaxpr.parallel_dims import parallel_dims
-from zeropp_jax._jaxpr.primitives import (
-    IN_PLACE,
-    PRODUCTS,
-    REDUCTIONS,
-    REPEATS,
-    indexed_dim,
-    is_deferrable,
-    shape_of,
-    size_of,
-    static_indices,
+from zeropp_jax._interpreter import island_splits, masks
+from zeropp_jax._interpreter.abstract import (
+    AbstractValue,
+    AbstractWeight,
+    abstract_eval,
+    weights_in,
 )
+from zeropp_jax._interpreter.actions import Action, Bind, Defer, Enter, SliceLayer, UserIsland
+from zeropp_jax._interpreter.batch_dims import AbstractArray, Origin, follow_batch
+from zeropp_jax._interpreter.operation import deferred_ops, squeeze
+from zeropp_jax._interpreter.usage import Fallback, Fetch, Source, is_scattered
+from zeropp_jax._jaxpr import primitives
+from zeropp_jax._jaxpr.forwarding import forwarded
+from zeropp_jax._jaxpr.higher_order import Form, HigherOrder, higher_order
+from zeropp_jax._jaxpr.interpret import annotate, user_line
+from zeropp_jax._jaxpr.primitives import Tag, has_tag, shape_of, size_of
 from zeropp_jax._sharding.mesh_info import MeshInfo
 
-Decision = tuple[Action, Sequence[Fact]]
+Values = Sequence[AbstractValue]
+Decision = tuple[Action, Values]  # What to do with an equation, and its results.
 
 
-@dataclasses.dataclass
-class Analysis:
-    """Walks one scope of a program.
+def analyze(
+    mesh_info: MeshInfo, batch_size: int | None, jaxpr: core.Jaxpr, inputs: Values
+) -> tuple[Sequence[Action], Values, list[Fetch | Fallback]]:
+    """Analyses a whole program.
+
+    Returns:
+      The action for each equation, what is known of each output, and every use of a weight.
+    """
+    scope = _Scope(mesh_info, batch_size)
+    actions, outputs = scope.walk(jaxpr, inputs)
+    scope.note_left_sharded(outputs)
+    return actions, outputs, scope.uses
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scope:
+    """Analyses one jaxpr, in the context of the equations that enclose it.
 
     Attributes:
       mesh_info: The devices.
-      rows: The batch's size, if there is one.
-      depth: How many loops enclose the scope.
+      batch_size: The number of examples, if there is a batch.
+      depth: How many loops enclose the jaxpr.
       in_remat: Whether the backward pass runs it again.
       calls: The `jit`s that enclose it, innermost first.
-      uses: The uses of weights found so far.
+      uses: Collects the uses of weights.
     """
 
     mesh_info: MeshInfo
-    rows: int | None
+    batch_size: int | None
     depth: int = 0
     in_remat: bool = False
     calls: tuple[core.JaxprEqn, ...] = ()
     uses: list[Fetch | Fallback] = dataclasses.field(default_factory=list)
 
-    def walk(self, closed: Any, inputs: Sequence[Fact]) -> tuple[tuple[Action, ...], list[Fact]]:
-        """The action for each equation, and what is known of the outputs."""
-        jaxpr, _ = open_jaxpr(closed)
-        known: dict[Any, Fact] = dict(zip(jaxpr.invars, inputs, strict=True))
+    def walk(self, jaxpr: Any, inputs: Values) -> tuple[Sequence[Action], Values]:
+        """Returns the action for each equation, and what is known of the outputs."""
+        return annotate(jaxpr, inputs, self._visit, Origin.CONSTANT)
 
-        def read(variables: Iterable[Any]) -> list[Fact]:
-            return [
-                Origin.CONSTANT if isinstance(v, core.Literal) else known.get(v, Origin.CONSTANT)
-                for v in variables
-            ]
-
-        actions = []
-        for eqn in jaxpr.eqns:
-            before = len(self.uses)
-            action, results = self._decide(eqn, read(eqn.invars))
-            if eqn.primitive.name != "jit":  # Its equations belong to this scope.
-                self.uses[before:] = [_at_stop(use, before) for use in self.uses[before:]]
-            actions.append(action)
-            for var, fact in zip(eqn.outvars, results, strict=True):
-                uneven = isinstance(fact, int) and shape_of(var)[fact] % self.mesh_info.size
-                known[var] = Origin.DATA if uneven else fact
-        return tuple(actions), read(jaxpr.outvars)
-
-    def leave_sharded(self, facts: Iterable[Fact]) -> None:
-        """Notes values that XLA computes from the masters, which is free unless data must move."""
-        for lazy in lazies_in(facts):
-            if lazy.moved_by is not None:
-                self._note_fallback(lazy.moved_by, lazy.sources, gathered=False)
-
-    def fall_back(self, eqn: core.JaxprEqn, facts: Iterable[Fact]) -> None:
-        """Notes weights that are gathered whole, for an operation that is left to XLA."""
-        lazies = lazies_in(facts)
-        carried, opaque = ([x for x in lazies if x.opaque == kind] for kind in (False, True))
-        self._note_fetch(carried)
-        self._note_fallback(eqn, _sources(carried), gathered=True)
-        self._note_fallback(eqn, _sources(opaque), gathered=False)
-
-    def _decide(self, eqn: core.JaxprEqn, facts: list[Fact]) -> Decision:
-        lazies = lazies_in(facts)
-        if entered := control_flow.enter(self, eqn, facts):
-            return entered if lazies else (Bind(), entered[1])
-        if not eqn.outvars:  # A print, a check or a callback must not change how weights travel.
-            arrays = (x for x, var in zip(facts, eqn.invars, strict=True) if size_of(var) > 1)
-            self._note_fallback(eqn, _sources(lazies_in(arrays)), gathered=False)
-            return Bind(gather=False), []
-        followed = follow(self.mesh_info, eqn, facts)
-        if lazies and not any(lazy.opaque for lazy in lazies):
-            if self._is_island(eqn, facts):
-                self._note_own_fetch(eqn, facts)
-                return OwnIsland(), followed
-            batched = any(isinstance(fact, int) for fact in facts)
-            island = self._along_batch(eqn, followed[0]) if batched else self._new_rows(eqn, facts)
-            if island:
-                taken = masks.cut(eqn, facts) if eqn.primitive.name == "gather" else facts
-                self._note_fetch(lazies_in(taken), masks.elementwise(eqn, facts))
-                return island, [island.result_dim]
-            if not batched and (decision := self._weights_only(eqn, facts)):
-                return decision
-        self.fall_back(eqn, facts)
-        return Bind(), control_flow.look_inside(self, eqn, facts) or followed
-
-    def _is_island(self, eqn: core.JaxprEqn, facts: list[Fact]) -> bool:
-        """Whether it is a `shard_map` that gives each device whole weights, and a gradient of each.
-
-        With `check_vma`, its body sums those gradients itself.
-        """
-        mesh_info, params = self.mesh_info, eqn.params
-        if (
-            eqn.primitive.name != "shard_map"
-            or params["check_vma"]
-            or eqn.effects
-            or mesh_info.user_axes
-        ):
-            return False
-        meshes = (
-            mesh_info.mesh,
-            mesh_info.auto_mesh,
-            mesh_info.mesh.abstract_mesh,
-            mesh_info.auto_mesh.abstract_mesh,
-        )
-        specs = (
-            s
-            for s, x in zip(params["in_specs"], facts, strict=True)
-            if isinstance(x, AbstractWeight)
-        )
-        return (
-            params["mesh"] in meshes
-            and params["newly_manual_axes"] == set(mesh_info.mesh.axis_names)
-            and not any(map(any, specs))
-        )
-
-    def _along_batch(self, eqn: core.JaxprEqn, dim: Rows) -> Island | None:
-        parallel = parallel_dims(eqn)
-        if not isinstance(dim, int) or dim not in parallel:
-            return None
-        return (
-            None
-            if shape_of(eqn.outvars[0])[dim] % self.mesh_info.size
-            else Island(parallel[dim], dim)
-        )
-
-    def _new_rows(self, eqn: core.JaxprEqn, facts: list[Fact]) -> Island | None:
-        """An island for an activation whose rows are not known to come from the batch.
-
-        That is noise, tokens that were sent to experts, or a weight that is repeated for each row.
-        It is split along a dimension that the weights do not have.
-        """
-        name, shape = eqn.primitive.name, shape_of(eqn.outvars[0])
-        looks_up = name == "gather" and facts[1] is Origin.DATA
-        if not (name in PRODUCTS or looks_up or _grows(eqn, facts)):
-            return None
-        parallel = parallel_dims(eqn)
-        free = [
-            dim
-            for dim, operand_dims in parallel.items()
-            if shape[dim] % self.mesh_info.size == 0
-            and all(
-                d is None
-                for d, x in zip(operand_dims, facts, strict=True)
-                if isinstance(x, AbstractWeight)
-            )
+    def _visit(self, eqn: core.JaxprEqn, operands: Values) -> Decision:
+        first, nested = len(self.uses), higher_order(eqn)
+        if nested and not nested.is_opaque:
+            enter = self._inline if nested.form is Form.CALL else self._enter
+            action, results = enter(eqn, nested, operands)
+            action = action if weights_in(operands) else Bind()
+        else:
+            action, results = self._decide(eqn, operands)
+        if not (nested and nested.form is Form.CALL):  # Its equations have their own order.
+            self.uses[first:] = [_with_order(use, first) for use in self.uses[first:]]
+        return action, [
+            Origin.DATA if isinstance(x, int) and shape_of(var)[x] % self.mesh_info.size else x
+            for var, x in zip(eqn.outvars, results, strict=True)
         ]
-        constant = name not in PRODUCTS and Origin.DATA not in facts and self.rows is not None
-        if name in REPEATS or constant:  # Unless it looks like a batch, every row needs it whole.
-            free = [dim for dim in free if shape[dim] == self.rows and dim < 2]
-        dim = min(free, key=lambda d: shape[d] % (self.rows or 1) != 0, default=None)
-        return None if dim is None else Island(parallel[dim], dim)
 
-    def _weights_only(self, eqn: core.JaxprEqn, facts: list[Fact]) -> Decision | None:
-        name, first = eqn.primitive.name, facts[0]
-        dim = indexed_dim(eqn)
-        if (
-            isinstance(first, AbstractWeight)
-            and dim in first.separable
-            and not lazies_in(facts[1:])
-        ):
-            assert dim is not None
-            return Pick(dim), [self._pick(eqn, first, dim, i) for i in static_indices(eqn, dim)]
-        if name in REDUCTIONS and size_of(eqn.outvars[0]) == 1:  # A penalty, or a norm to log.
-            self.leave_sharded(facts)
+    def _decide(self, eqn: core.JaxprEqn, operands: Values) -> Decision:
+        """Decides on an equation that is not entered. The last resort is to leave it to XLA."""
+        weights, nested = weights_in(operands), higher_order(eqn)
+        if not eqn.outvars:  # A print, a check or a callback must not change a weight's route.
+            arrays = (x for i, x in weights.items() if size_of(eqn.invars[i]) > 1)
+            self._note_fallback(eqn, arrays, gathered=False)
+            return Bind(gather=False), []
+        results: Values = follow_batch(self.mesh_info, eqn, operands)
+        can_send = weights and not any(x.opaque for x in weights.values())
+        if can_send and (decision := self._use_weights(eqn, operands, results)):
+            return decision
+        self._fall_back(eqn, operands)
+        if nested and nested.form is Form.CUSTOM_DERIVATIVE:
+            _, results = self.walk(nested.bodies[0], [_join([x]) for x in operands])
+        return Bind(), results
+
+    def _use_weights(self, eqn: core.JaxprEqn, operands: Values, results: Any) -> Decision | None:
+        """Looks for a way to run an equation in which its weights keep their routes."""
+        if island_splits.is_user_island(self.mesh_info, eqn, operands):
+            self._note_gather(operands, self._masked_inside(eqn, operands))
+            return UserIsland(), results
+        devices, has_batch = self.mesh_info.size, any(isinstance(x, int) for x in operands)
+        if has_batch:
+            island = island_splits.along_batch(devices, eqn, results[0])
+        else:
+            island = island_splits.without_batch(devices, self.batch_size, eqn, operands)
+        if island:
+            used = masks.with_cuts(eqn, operands) if eqn.primitive.name == "gather" else operands
+            self._note_gather(used, masks.used_elementwise(eqn, operands))
+            return island, [island.result_dim]
+        if has_batch:
+            return None
+        if has_tag(eqn, Tag.REDUCTION) and size_of(eqn.outvars[0]) == 1:  # A penalty, or a norm.
+            self.note_left_sharded(operands)
             return Bind(gather=False), [Origin.CONSTANT]
-        if not is_deferrable(eqn):
-            return None
-        if Origin.DATA in facts and (name in PRODUCTS or _grows(eqn, facts)):
-            return None
-        all_steps, results = steps_of(eqn), []
-        for steps, var in zip(all_steps, eqn.outvars, strict=True):
-            operands = masks.cut(eqn, facts)
-            for i, step in enumerate(steps, 1):  # Only a last step removes a dimension.
-                lazy = combine(step, len(shape_of(var)) + len(steps) - i, operands)
-                operands = [lazy]
-            if lazy.moved_by is None and name not in IN_PLACE:
-                lazy = dataclasses.replace(lazy, moved_by=eqn)
-            results.append(lazy)
-        return Defer(all_steps), results
+        return self._slice_layers(eqn, operands) or _defer(eqn, operands)
 
-    def _pick(
-        self, eqn: core.JaxprEqn, stack: AbstractWeight, dim: int, index: int | None
+    def _slice_layers(self, eqn: core.JaxprEqn, operands: Values) -> Decision | None:
+        """Handles `w[i]` and the like on a stacked weight."""
+        weights, entries = weights_in(operands), primitives.indexed_entries(eqn)
+        if not entries or list(weights) != [0] or entries[0] not in weights[0].separable:
+            return None
+        (dim, indices), squeezed = entries, eqn.primitive.name == "unstack"
+        layers = [self._layer(weights[0], dim, i, scan=False, squeezed=squeezed) for i in indices]
+        return SliceLayer(dim, indices), layers
+
+    def _layer(
+        self, stack: AbstractWeight, dim: int, index: int | None, *, scan: bool, squeezed: bool
     ) -> AbstractWeight:
-        layer = stack.pick(dim, index, depth=self.depth, in_remat=self.in_remat, scan=False)
-        if eqn.primitive.name != "unstack":
-            return layer
-        ndim = len(shape_of(eqn.invars[0]))
-        return combine(squeeze(ndim, dim), ndim - 1, [layer])
+        layer = stack.layer(dim, index, depth=self.depth, in_remat=self.in_remat, scan=scan)
+        return abstract_eval(squeeze(len(stack.views[0].dims), dim), [layer]) if squeezed else layer
 
-    def _note_fetch(
-        self, lazies: Sequence[AbstractWeight], elementwise: Collection[int] = ()
-    ) -> None:
-        for source in _sources(lazies):
-            cuts = frozenset().union(*(lazy.cuts(source) for lazy in lazies))
-            self.uses.append(Fetch(source, self.depth, cuts, source.leaf in elementwise))
+    def _inline(self, eqn: core.JaxprEqn, nested: HigherOrder, operands: Values) -> Decision:
+        """Analyses a `jit` as if its equations stood here, so that it can return weights."""
+        inner = dataclasses.replace(self, calls=(eqn, *self.calls))
+        actions, results = inner.walk(nested.bodies[0], operands)
+        return Enter(nested, [actions]), results
 
-    def _note_own_fetch(self, eqn: core.JaxprEqn, facts: list[Fact]) -> None:
-        """Inside the user's own `shard_map`, each device may have masks of its own."""
+    def _enter(self, eqn: core.JaxprEqn, nested: HigherOrder, operands: Values) -> Decision:
+        """Analyses a `remat`, a `cond` or a loop.
+
+        A weight can go in as a const or as a stack. It can be carried or returned only unchanged.
+        Any other is all-gathered whole, and falls back.
+        """
+        weights = weights_in(operands)
+        passed = {i: j for i, j in forwarded(eqn).items() if j in weights}
+        control, consts, carry, stacks = nested.split(operands)
+        layers = list(map(self._scanned, stacks))
+        depth = self.depth + 1 if nested.is_loop else self.depth
+        in_remat = self.in_remat or nested.form is Form.REMAT
+        while True:  # A carry may start as zeros, and gain its batch dimension in the body.
+            inner = dataclasses.replace(self, depth=depth, in_remat=in_remat, uses=[])
+            walks = [inner.walk(body, [*consts, *carry, *layers]) for body in nested.bodies]
+            outputs = list(zip(*(results for _, results in walks), strict=True))
+            joined = [x if i in passed else _join([x, *outputs[i]]) for i, x in enumerate(carry)]
+            if joined == carry:
+                break
+            carry = joined
+        inner._fall_back(eqn, [x for i, xs in enumerate(outputs) if i not in passed for x in xs])
+        test, verdict = inner.walk(nested.test, [*control, *carry]) if nested.test else ((), ())
+        inner._fall_back(eqn, verdict)
+
+        at_control, _, at_carry, at_stacks = nested.split(range(len(operands)))
+        gathered = [
+            *(at_control if nested.form is Form.COND else ()),
+            *(j for i, j in enumerate(at_carry) if i not in passed),
+            *(j for j in at_stacks if j in weights and 0 not in weights[j].separable),
+        ]
+        self._fall_back(eqn, [operands[j] for j in gathered])
+        self.uses.extend(inner.uses)
+        fetched = {use.source.leaf for use in inner.uses if isinstance(use, Fetch)}
+        unfetched = [j for j, x in weights.items() if fetched.isdisjoint(s.leaf for s in x.sources)]
+
+        results = list(carry)
+        for i, options in enumerate(outputs[len(carry) :], len(carry)):
+            x = operands[passed[i]] if i in passed else _join(options)
+            results.append(x + 1 if nested.form is Form.SCAN and isinstance(x, int) else x)
+        bodies = [actions for actions, _ in walks]
+        return Enter(nested, bodies, passed, test, gathered, unfetched), results
+
+    def _scanned(self, stack: AbstractValue) -> AbstractValue:
+        """Describes what one iteration of a scan gets of a stack."""
+        if isinstance(stack, AbstractWeight) and 0 in stack.separable:
+            return self._layer(stack, 0, None, scan=True, squeezed=True)
+        if isinstance(stack, int):
+            return stack - 1 if stack else Origin.DATA
+        return _join([stack])
+
+    def _masked_inside(self, eqn: core.JaxprEqn, operands: Values) -> set[int]:
+        """Finds the leaves that a user's `shard_map` masks, as each device may do differently."""
         inner = dataclasses.replace(self, uses=[])
-        inputs = [x if isinstance(x, AbstractWeight) else Origin.DATA for x in facts]
+        inputs = [x if isinstance(x, AbstractWeight) else Origin.DATA for x in operands]
         inner.walk(eqn.params["jaxpr"], inputs)
-        masked = {
-            x.source.leaf for x in inner.uses if isinstance(x, Fetch) and is_scattered(x.cuts)
-        }
-        self._note_fetch(lazies_in(facts), masked)
+        return {x.source.leaf for x in inner.uses if isinstance(x, Fetch) and is_scattered(x.cuts)}
+
+    def note_left_sharded(self, values: Values) -> None:
+        """Notes values that XLA computes from the masters, which is free unless data must move."""
+        for x in weights_in(values).values():
+            if x.moved_by is not None:
+                self._note_fallback(x.moved_by, [x], gathered=False)
+
+    def _fall_back(self, eqn: core.JaxprEqn, values: Values) -> None:
+        """Notes weights that are all-gathered whole, for an equation that is left to XLA."""
+        weights = weights_in(values).values()
+        sent = [x for x in weights if not x.opaque]
+        self._note_gather(sent)
+        self._note_fallback(eqn, sent, gathered=True)
+        self._note_fallback(eqn, [x for x in weights if x.opaque], gathered=False)
+
+    def _note_gather(self, values: Values, elementwise: Collection[int] = ()) -> None:
+        cuts: dict[Source, Any] = {}
+        for view in (view for x in weights_in(values).values() for view in x.views):
+            cuts[view.source] = view.cuts.union(cuts.get(view.source, ()))
+        self.uses.extend(Fetch(x, self.depth, cuts[x], x.leaf in elementwise) for x in cuts)
 
     def _note_fallback(
-        self, eqn: core.JaxprEqn, sources: Iterable[Source], *, gathered: bool
+        self, eqn: core.JaxprEqn, weights: Iterable[AbstractWeight], *, gathered: bool
     ) -> None:
-        for source in sources:
+        for source in dict.fromkeys(source for x in weights for source in x.sources):
             # Inside one of JAX's own functions, the user's line is that of the call.
-            lines = (source_info_util.summarize(e.source_info) for e in (eqn, *self.calls))
-            location = next(filter(None, lines), "")
+            location = next(filter(None, map(user_line, (eqn, *self.calls))), "")
             self.uses.append(Fallback(source, eqn.primitive.name, location, gathered))
 
 
-def _at_stop(use: Fetch | Fallback, stop: int) -> Fetch | Fallback:
-    return dataclasses.replace(use, stop=stop) if isinstance(use, Fetch) else use
+def _defer(eqn: core.JaxprEqn, operands: Values) -> Decision | None:
+    """Postpones an equation of weights and constants until the weights have been all-gathered."""
+    may_be_activation = has_tag(eqn, Tag.PRODUCT) or island_splits.grows(eqn, operands)
+    if not primitives.is_splittable(eqn) or (Origin.DATA in operands and may_be_activation):
+        return None
+    stays_on_device = has_tag(eqn, Tag.ELEMENTWISE | Tag.REDUCTION | Tag.LOCAL)
+    chains, results = deferred_ops(eqn), []
+    for chain in chains:
+        values = masks.with_cuts(eqn, operands)
+        for op in chain:
+            result = abstract_eval(op, values)
+            values = [result]
+        if result.moved_by is None and not stays_on_device:
+            result = dataclasses.replace(result, moved_by=eqn)
+        results.append(result)
+    return Defer(chains), results
 
 
-def _sources(lazies: Iterable[AbstractWeight]) -> tuple[Source, ...]:
-    return tuple(dict.fromkeys(source for lazy in lazies for source in lazy.sources))
+def _join(options: Values) -> AbstractArray:
+    """Describes an array that may be any of these. A weight among them has been all-gathered."""
+    origin = Origin.DATA if Origin.DATA in options else Origin.CONSTANT
+    return next((x for x in options if isinstance(x, int)), origin)
 
 
-def _grows(eqn: core.JaxprEqn, facts: Sequence[Fact]) -> bool:
-    """Whether the result is larger than the weights in it, and so may be an activation."""
-    weights = (
-        var for var, fact in zip(eqn.invars, facts, strict=True) if isinstance(fact, AbstractWeight)
-    )
-    return eqn.primitive.name != "pad" and size_of(eqn.outvars[0]) > sum(map(size_of, weights))
+def _with_order(use: Fetch | Fallback, order: int) -> Fetch | Fallback:
+    return dataclasses.replace(use, stop=order) if isinstance(use, Fetch) else use
+
+
+Analysis = _Scope
+_Scope.leave_sharded = _Scope.note_left_sharded  # type: ignore[attr-defined]

@@ -1,7 +1,7 @@
 """Follows the batch dimension through a program.
 
-Results never depend on it: an island is exact along any parallel dimension. Along another one than
-the batch's, however, XLA has to move activations between devices.
+Results never depend on finding it, since an island is exact along any parallel dimension. If an
+island is split along another one, however, XLA has to move activations between devices.
 """
 
 import enum
@@ -11,60 +11,65 @@ from collections.abc import Sequence
 import jax
 from jax.extend import core
 
-from zeropp_jax._jaxpr.parallel_dims import parallel_dims
-from zeropp_jax._jaxpr.primitives import PLACEMENTS, REDUCTIONS, placement_spec, shape_of, size_of
+from zeropp_jax._jaxpr import primitives
+from zeropp_jax._jaxpr.primitives import Tag, has_tag, shape_of, size_of
 from zeropp_jax._sharding.mesh_info import MeshInfo, axes_of
 
 
 class Origin(enum.Enum):
-    """All that is known of an array in which no dimension is known to be the batch's."""
+    """What is known of an array whose batch dimension is not, or that has none."""
 
     CONSTANT = enum.auto()
-    DATA = enum.auto()  # The batch or random numbers went into it, so it may have hidden rows.
+    DATA = enum.auto()  # The batch or random numbers went into it, so it may be an activation.
 
 
-Rows = int | Origin
+# What the analysis knows of a value that is no weight: its batch dimension, or else its origin.
+AbstractArray = int | Origin
 
 
-def follow(mesh_info: MeshInfo, eqn: core.JaxprEqn, operands: Sequence[object]) -> list[Rows]:
-    """The batch dimension of each result, given those of the operands. Larger ones come first."""
+def follow_batch(
+    mesh_info: MeshInfo, eqn: core.JaxprEqn, operands: Sequence[object]
+) -> list[AbstractArray]:
+    """Finds each result's batch dimension. If the operands disagree, the largest one decides."""
     batched = [(i, dim) for i, dim in enumerate(operands) if isinstance(dim, int)]
     batched.sort(key=lambda pair: (-size_of(eqn.invars[pair[0]]), pair[1]))
-    data = batched or Origin.DATA in operands or eqn.primitive.name == "random_bits"
+    is_data = batched or Origin.DATA in operands or eqn.primitive.name == "random_bits"
+    origin = Origin.DATA if is_data else Origin.CONSTANT
 
-    def rows(result: int) -> Rows:
+    def batch_dim(result: int) -> AbstractArray:
         dims = [_declared(mesh_info, eqn, result)]
         dims += [_moved(eqn, i, dim, shape_of(eqn.outvars[result])) for i, dim in batched]
-        origin = Origin.DATA if data else Origin.CONSTANT
         return next((dim for dim in dims if dim is not None), origin)
 
-    return [rows(result) for result in range(len(eqn.outvars))]
+    return list(map(batch_dim, range(len(eqn.outvars))))
 
 
 def _declared(mesh_info: MeshInfo, eqn: core.JaxprEqn, result: int) -> int | None:
-    """The dimension that the user's own `shard_map` or constraint splits as a batch is split."""
+    """Finds the dimension that the user's `shard_map` or constraint splits as a batch is split."""
     if eqn.primitive.name == "shard_map":
         spec = eqn.params["out_specs"][result]
-    elif eqn.primitive.name in PLACEMENTS and len(eqn.outvars) == 1:
-        spec = placement_spec(eqn)
+    elif has_tag(eqn, Tag.PLACEMENT) and len(eqn.outvars) == 1:
+        spec = primitives.placement_spec(eqn)
     else:
         return None
     splits = enumerate(axes_of(spec or jax.P(), 0, mesh_info.batch_axes))
-    return next(
-        (dim for dim, axes in splits if axes and mesh_info.count(axes) == mesh_info.size), None
-    )
+    return next((dim for dim, x in splits if x and mesh_info.count(x) == mesh_info.size), None)
 
 
 def _moved(eqn: core.JaxprEqn, operand: int, dim: int, after: tuple[int, ...]) -> int | None:
-    name, before = eqn.primitive.name, shape_of(eqn.invars[operand])
-    for out, operand_dims in parallel_dims(eqn).items():
+    """Finds where an operand's dimension ends up in a result of shape `after`."""
+    before = shape_of(eqn.invars[operand])
+    for out, operand_dims in primitives.parallel_dims(eqn).items():
         if operand_dims[operand] == dim:
             return out
-    if name == "reshape":
+    if eqn.primitive.name == "reshape":
         outer = math.prod(before[:dim])
         starts = (d for d, size in enumerate(after) if size > 1 and math.prod(after[:d]) == outer)
         return next(starts, None)
-    if name in REDUCTIONS or name in ("dot_general", "gather", "squeeze", "unstack"):
+    if has_tag(eqn, Tag.REDUCTION | Tag.INDEX) or eqn.primitive.name == "dot_general":
         return None
-    # Sorting, pooling, scatters and most kernels leave the rows where they are.
+    # Sorting, pooling, scatters and most kernels leave the batch dimension where it is.
     return dim if after[dim : dim + 1] == before[dim : dim + 1] else None
+
+
+Rows = AbstractArray

@@ -2,22 +2,31 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core, source_info_util
+from jax.extend import core
 
-from zeropp_jax._compat import open_jaxpr, scan_arity
-from zeropp_jax._interpreter.actions import Action, Bind, Defer, Enter, Island, OwnIsland, Pick
+from zeropp_jax._interpreter.actions import (
+    Action,
+    Bind,
+    Defer,
+    Enter,
+    Island,
+    SliceLayer,
+    UserIsland,
+)
 from zeropp_jax._interpreter.expression import Deferred, Expression, linearize, substitute, unstack
 from zeropp_jax._interpreter.island import run_island, run_own_island
-from zeropp_jax._interpreter.operation import Step, squeeze
+from zeropp_jax._interpreter.operation import DeferredOp, squeeze
 from zeropp_jax._interpreter.prefetch_queue import PrefetchQueue
-from zeropp_jax._jaxpr.primitives import CUSTOM_RULES, shape_of, static_indices
+from zeropp_jax._jaxpr.higher_order import Form, higher_order
+from zeropp_jax._jaxpr.interpret import bind, interpret, source_of
+from zeropp_jax._jaxpr.primitives import shape_of
 from zeropp_jax._sharding.explicit_axes import is_explicit, typed_as, untyped
 from zeropp_jax._sharding.mesh_info import MeshInfo
 from zeropp_jax._weights import prefetch_scan
@@ -48,18 +57,13 @@ class Execution:
 
     def run(self, closed: Any, actions: Sequence[Action], inputs: Sequence[Any]) -> list[Any]:
         """The jaxpr's outputs. Some may still be expressions."""
-        jaxpr, consts = open_jaxpr(closed)
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
+        remaining = iter(actions)
 
-        def read(variables: Iterable[Any]) -> list[Any]:
-            return [v.val if isinstance(v, core.Literal) else values[v] for v in variables]
+        def apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+            with source_of(eqn):
+                return self._apply(eqn, next(remaining), operands)
 
-        for eqn, action in zip(jaxpr.eqns, actions, strict=True):
-            names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-            with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
-                results = self._apply(eqn, action, read(eqn.invars))
-            values.update(zip(eqn.outvars, results, strict=True))
-        return self._untyped(read(jaxpr.outvars))
+        return self._untyped(interpret(closed, inputs, apply))
 
     def arrays(self, values: Sequence[Any], *, gather: bool) -> list[Any]:
         """`values`, with each expression computed by XLA, from gathered weights or from masters."""
@@ -80,52 +84,55 @@ class Execution:
             return self._bind(eqn, self.arrays(operands, gather=action.gather))
         operands = self._untyped(operands)
         match action:
-            case Defer(steps):
-                return [_defer(chain, operands) for chain in steps]
-            case Pick(dim):
-                return _pick(eqn, dim, operands)
+            case Defer(chains):
+                return [_defer(chain, operands) for chain in chains]
+            case SliceLayer():
+                return _slice_layers(eqn, action, operands)
             case Island():
                 return [run_island(self.mesh_info, eqn, action, operands, self.refetch)]
-            case OwnIsland():
+            case UserIsland():
                 return run_own_island(self.mesh_info, eqn, operands, self.refetch)
-            case Enter(bodies) if eqn.primitive.name == "jit":
-                return self.run(eqn.params["jaxpr"], bodies[0], operands)
+            case Enter(nested, bodies) if nested.form is Form.CALL:
+                return self.run(nested.bodies[0], bodies[0], operands)
             case Enter():
                 return self._enter(eqn, action, operands)
 
     def _bind(self, eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-        if eqn.primitive.name in CUSTOM_RULES:  # Those take a constant to be a JAX array.
+        nested = higher_order(eqn)
+        if nested and nested.form is Form.CUSTOM_DERIVATIVE:  # Its rule expects JAX arrays.
             operands = [x if isinstance(x, jax.Array | jax.Ref) else jnp.array(x) for x in operands]
         with eqn.ctx.manager:
             if is_explicit(self.mesh_info):
                 pairs = zip(operands, eqn.invars, strict=True)
                 operands = [typed_as(self.mesh_info, x, var.aval) for x, var in pairs]
-            out = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-        return out if eqn.primitive.multiple_results else [out]
+            return bind(eqn, operands)
 
     def _enter(self, eqn: core.JaxprEqn, action: Enter, operands: list[Any]) -> list[Any]:
         """Inside JAX's control flow, `None` takes the place of each weight that is only passed."""
         for i in action.gathered:
             (operands[i],) = self.arrays([operands[i]], gather=True)
-        kinds = {"cond": self._cond, "scan": self._scan, "while": self._while}
-        results = kinds.get(eqn.primitive.name, self._remat)(eqn, action, operands)
+        rules = {
+            Form.COND: self._cond,
+            Form.REMAT: self._remat,
+            Form.SCAN: self._scan,
+            Form.WHILE: self._while,
+        }
+        results = rules[action.nested.form](eqn, action, operands)
         return [operands[action.passed[i]] if x is None else x for i, x in enumerate(results)]
 
-    def _body(
-        self, jaxpr: Any, body: Sequence[Action], passed: Collection[int], inputs: list[Any]
-    ) -> list[Any]:
+    def _body(self, action: Enter, inputs: list[Any], branch: int = 0) -> list[Any]:
+        """Runs a body of an entered equation, and returns `None` for each unchanged weight."""
         inner = dataclasses.replace(self, accumulator=GradAccumulator(), prefetches=None)
-        results = inner.run(jaxpr, body, inputs)
-        return self.arrays(_without(results, passed), gather=True)
+        results = inner.run(action.nested.bodies[branch], action.bodies[branch], inputs)
+        return self.arrays(_without(results, action.passed), gather=True)
 
     def _remat(self, eqn: core.JaxprEqn, action: Enter, operands: list[Any]) -> list[Any]:
-        jaxpr, policy, prevent_cse = (eqn.params[x] for x in ("jaxpr", "policy", "prevent_cse"))
+        policy, prevent_cse = eqn.params["policy"], eqn.params["prevent_cse"]
         inner = dataclasses.replace(self, refetch=False)
         layer = list(filter(is_refetched, linearize(operands)[1]))
 
         def body() -> list[Any]:
-            inputs = substitute(operands, gather_layer(layer))
-            return inner._body(jaxpr, action.bodies[0], action.passed, inputs)
+            return inner._body(action, substitute(operands, gather_layer(layer)))
 
         prevent_cse = self.looped is False or bool(np.any(prevent_cse))
         if self.looped and layer:
@@ -135,32 +142,29 @@ class Execution:
         return jax.checkpoint(body, policy=policy, prevent_cse=prevent_cse)()
 
     def _cond(self, eqn: core.JaxprEqn, action: Enter, operands: list[Any]) -> list[Any]:
-        branches = [
-            functools.partial(self._body, jaxpr, body, action.passed, operands[1:])
-            for jaxpr, body in zip(eqn.params["branches"], action.bodies, strict=True)
-        ]
+        run = functools.partial(self._body, action, operands[1:])
+        branches = [functools.partial(run, i) for i in range(len(action.bodies))]
         return lax.switch(operands[0], branches)
 
     def _scan(self, eqn: core.JaxprEqn, action: Enter, operands: list[Any]) -> list[Any]:
-        consts, carried = scan_arity(eqn)
-        start, scanned = operands[consts : consts + carried], operands[consts + carried :]
+        _, consts, start, scanned = action.nested.split(operands)
         stacks = [unstack(x, 0) if isinstance(x, Expression) else (x, None) for x in scanned]
 
         def turn(carry: list[Any], layers: list[Any], looped: bool) -> tuple[Any, list[Any]]:
-            inputs = [*operands[:consts], *_filled(carry, start)]
+            inputs = [*consts, *_filled(carry, start)]
             for (_, finish), layer in zip(stacks, layers, strict=True):
                 ndim = len(shape_of(eqn.invars[len(inputs)]))
                 inputs.append(_defer([squeeze(ndim, 0)], [finish(layer)]) if finish else layer)
             inner = dataclasses.replace(self, refetch=True, looped=looped)
-            results = inner._body(eqn.params["jaxpr"], action.bodies[0], action.passed, inputs)
-            return results[:carried], results[carried:]
+            results = inner._body(action, inputs)
+            return results[: len(start)], results[len(start) :]
 
         carry, stacked = prefetch_scan.scan(
             turn,
             _without(start, action.passed),
             [
                 prefetch_scan.unscheduled(layers) if i in action.unfetched else layers
-                for i, (layers, _) in enumerate(stacks, consts + carried)
+                for i, (layers, _) in enumerate(stacks, len(consts) + len(start))
             ],
             self.accumulator,
             **{name: eqn.params[name] for name in ("length", "reverse", "unroll")},
@@ -168,26 +172,20 @@ class Execution:
         return [*carry, *stacked]
 
     def _while(self, eqn: core.JaxprEqn, action: Enter, operands: list[Any]) -> list[Any]:
-        first, params = eqn.params["cond_nconsts"], eqn.params
-        consts = first + params["body_nconsts"]
-        start, (test, body) = operands[consts:], action.bodies
-
-        def goes_on(carry: list[Any]) -> jax.Array:
-            inputs = [*operands[:first], *_filled(carry, start)]
-            return self._body(params["cond_jaxpr"], test, (), inputs)[0]
-
-        def step(carry: list[Any]) -> list[Any]:
-            inputs = [*operands[first:consts], *_filled(carry, start)]
-            return self._body(params["body_jaxpr"], body, action.passed, inputs)
-
-        return lax.while_loop(goes_on, step, _without(start, action.passed))
+        control, consts, start, _ = action.nested.split(operands)
+        test = Enter(action.nested._replace(bodies=[action.nested.test]), [action.test])
+        return lax.while_loop(
+            lambda carry: self._body(test, [*control, *_filled(carry, start)])[0],
+            lambda carry: self._body(action, [*consts, *_filled(carry, start)]),
+            _without(start, action.passed),
+        )
 
 
 def _fetches(eqn: core.JaxprEqn, action: Action, operands: Sequence[Any]) -> bool:
     """Whether weights among its operands may be needed. A `jit`'s equations say so themselves."""
     if isinstance(action, Bind):
         return action.gather and any(isinstance(x, Expression) for x in operands)
-    return not isinstance(action, Defer | Pick) and eqn.primitive.name != "jit"
+    return not isinstance(action, Defer | SliceLayer) and eqn.primitive.name != "jit"
 
 
 def _without(values: Sequence[Any], passed: Collection[int]) -> list[Any]:
@@ -198,17 +196,18 @@ def _filled(carry: Sequence[Any], start: Sequence[Any]) -> list[Any]:
     return [first if x is None else x for x, first in zip(carry, start, strict=True)]
 
 
-def _defer(steps: Sequence[Step], operands: Sequence[Any]) -> Any:
+def _defer(steps: Sequence[DeferredOp], operands: Sequence[Any]) -> Any:
     for step in steps:
         operands = [Deferred(step, tuple(operands))]
     return operands[0]
 
 
-def _pick(eqn: core.JaxprEqn, dim: int, operands: list[Any]) -> list[Expression]:
+def _slice_layers(eqn: core.JaxprEqn, action: SliceLayer, operands: list[Any]) -> list[Expression]:
+    dim = action.dim
     layers, finish = unstack(operands[0], dim)
-    last = [squeeze(len(shape_of(eqn.invars[0])), dim)] * (eqn.primitive.name == "unstack")
+    last = [squeeze(len(shape_of(eqn.invars[0])), dim)] if eqn.primitive.name == "unstack" else []
     results: list[Expression] = []
-    for entry in static_indices(eqn, dim):
+    for entry in action.indices:
         if entry is None:
             take = functools.partial(
                 lax.dynamic_index_in_dim,

@@ -1,16 +1,17 @@
-"""Operations as values, to be applied later and per device."""
+"""Operations on weights as values, so that they can be applied later, after the all-gather."""
 
 import dataclasses
 import itertools
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 from jax import lax
 from jax.extend import core
 
-from zeropp_jax._jaxpr.parallel_dims import OperandDims, parallel_dims, resized
-from zeropp_jax._jaxpr.primitives import PLACEMENTS, placement_spec, shape_of
+from zeropp_jax._jaxpr import primitives
+from zeropp_jax._jaxpr.parallel_dims import OperandDims
+from zeropp_jax._jaxpr.primitives import Tag, has_tag, rules_of, shape_of
 from zeropp_jax._sharding.mesh_info import only
 
 
@@ -23,12 +24,14 @@ class Operation:
 
     @classmethod
     def of(cls, primitive: core.Primitive, params: Mapping[str, Any]) -> Self:
-        """Drops the shardings among `params`, which hold only outside an island."""
+        """Makes an operation without the shardings in `params`, which are wrong in an island."""
         items = ((k, None if k.endswith("sharding") else v) for k, v in params.items())
         return cls(primitive, tuple(items))
 
     def resized(self, dim: int, size: int) -> Self:
-        return self.of(self.primitive, resized(self.primitive.name, dict(self.params), dim, size))
+        """Adapts it to compute only `size` entries along a parallel dimension of its result."""
+        params = dict(self.params)
+        return self.of(self.primitive, params | rules_of(self).resize(params, dim, size))
 
     def __call__(self, *operands: Any) -> Any:
         return self.primitive.bind(*operands, **dict(self.params))
@@ -50,72 +53,80 @@ class Placement:
         return lax.with_sharding_constraint(x, spec) if spec else x
 
 
-@dataclasses.dataclass(frozen=True)
-class Lane:
+class DimMap(NamedTuple):
     """Where the entries along one dimension of a result come from.
 
     Attributes:
-      dims: The dimension of each operand, or `None` for one that every entry needs whole.
-      window: Which entries along those, in order.
+      dims: The dimension of each operand, or `None` for an operand that every entry needs whole.
+      window: Which entries along those dimensions, in order.
     """
 
     dims: OperandDims
-    window: slice = dataclasses.field(default_factory=lambda: slice(None))
+    window: slice = slice(None)
 
 
-@dataclasses.dataclass(frozen=True)
-class Step:
-    """An operation in an expression, and the dimensions along which it can be taken apart."""
+class DeferredOp(NamedTuple):
+    """An operation in an expression of weights.
+
+    Attributes:
+      operation: Computes the result.
+      dim_maps: The dimensions of the result along which it can be computed entry by entry.
+      ndim: The result's rank.
+    """
 
     operation: Operation | Placement
-    lanes: Mapping[int, Lane]
+    dim_maps: Mapping[int, DimMap]
+    ndim: int
 
 
-def steps_of(eqn: core.JaxprEqn) -> list[list[Step]]:
-    """For each result of a deferrable equation, the steps that make it, one after another."""
-    name, params = eqn.primitive.name, eqn.params
+def deferred_ops(eqn: core.JaxprEqn) -> list[list[DeferredOp]]:
+    """Lists, for each result of a splittable equation, the chain of operations that makes it."""
+    name, params, ndim = eqn.primitive.name, eqn.params, len(shape_of(eqn.outvars[0]))
     if name in ("split", "unstack"):
         shape, axis = shape_of(eqn.invars[0]), params["axis"]
         sizes = params.get("sizes", [1] * shape[axis])
         ends = itertools.pairwise([0, *itertools.accumulate(map(int, sizes))])
         last = [squeeze(len(shape), axis)] if name == "unstack" else []
-        return [[_slice(shape, axis, start, stop), *last] for start, stop in ends]
-    # A ragged product is parallel only where its group sizes are made anew.
-    parallel = {} if name == "ragged_dot_general" else parallel_dims(eqn)
-    lanes = {out: Lane(dims) for out, dims in parallel.items()}
-    if name == "rev":
-        lanes |= {dim: Lane((dim,), slice(None, None, -1)) for dim in params["dimensions"]}
+        return [[_slice(_slice_params(shape, axis, *x)), *last] for x in ends]
     if name == "slice":
-        lanes = _windows(params)
-    if name in PLACEMENTS:
-        return [[Step(Placement(placement_spec(eqn)), lanes)]]
-    return [[Step(Operation.of(eqn.primitive, params), lanes)]]
+        return [[_slice(params)]]
+    # A ragged product is parallel only in an island, which computes each part's group sizes.
+    parallel = {} if name == "ragged_dot_general" else primitives.parallel_dims(eqn)
+    dim_maps = {out: DimMap(dims) for out, dims in parallel.items()}
+    if name == "rev":
+        dim_maps |= {dim: DimMap((dim,), slice(None, None, -1)) for dim in params["dimensions"]}
+    if has_tag(eqn, Tag.PLACEMENT):
+        return [[DeferredOp(Placement(primitives.placement_spec(eqn)), dim_maps, ndim)]]
+    return [[DeferredOp(Operation.of(eqn.primitive, params), dim_maps, ndim)]]
 
 
-def squeeze(ndim: int, dim: int) -> Step:
-    lanes = {out: Lane((out + (out >= dim),)) for out in range(ndim - 1)}
-    return Step(Operation.of(lax.squeeze_p, {"dimensions": (dim,)}), lanes)
+def squeeze(ndim: int, dim: int) -> DeferredOp:
+    """Makes the operation that removes `dim` from an operand of rank `ndim`."""
+    dim_maps = dict(enumerate(DimMap((d,)) for d in range(ndim) if d != dim))
+    return DeferredOp(Operation.of(lax.squeeze_p, {"dimensions": (dim,)}), dim_maps, ndim - 1)
 
 
-def expand(shape: tuple[int, ...], dim: int) -> Step:
-    """The inverse of `squeeze`, for an operand of this shape."""
-    lanes = {
-        out: Lane((None if out == dim else out - (out > dim),)) for out in range(len(shape) + 1)
-    }
+def expand(shape: tuple[int, ...], dim: int) -> DeferredOp:
+    """Makes the inverse of `squeeze`, for an operand of this shape."""
+    sources = [*range(dim), None, *range(dim, len(shape))]
     params = {"new_sizes": (*shape[:dim], 1, *shape[dim:]), "dimensions": None, "sharding": None}
-    return Step(Operation.of(lax.reshape_p, params), lanes)
+    dim_maps = {out: DimMap((d,)) for out, d in enumerate(sources)}
+    return DeferredOp(Operation.of(lax.reshape_p, params), dim_maps, len(sources))
 
 
-def _slice(shape: tuple[int, ...], dim: int, start: int, stop: int) -> Step:
-    params = {
-        "start_indices": tuple(start if d == dim else 0 for d in range(len(shape))),
-        "limit_indices": (*shape[:dim], stop, *shape[dim + 1 :]),
-        "strides": None,
-    }
-    return Step(Operation.of(lax.slice_p, params), _windows(params))
+def _slice_params(shape: tuple[int, ...], dim: int, start: int, limit: int) -> dict[str, Any]:
+    starts = tuple(start if d == dim else 0 for d in range(len(shape)))
+    limits = (*shape[:dim], limit, *shape[dim + 1 :])
+    return {"start_indices": starts, "limit_indices": limits, "strides": None}
 
 
-def _windows(params: Mapping[str, Any]) -> dict[int, Lane]:
+def _slice(params: Mapping[str, Any]) -> DeferredOp:
     strides = params["strides"] or itertools.repeat(1)
     windows = map(slice, params["start_indices"], params["limit_indices"], strides)
-    return {dim: Lane((dim,), window) for dim, window in enumerate(windows)}
+    dim_maps = {dim: DimMap((dim,), window) for dim, window in enumerate(windows)}
+    return DeferredOp(Operation.of(lax.slice_p, params), dim_maps, len(dim_maps))
+
+
+Lane = DimMap
+DeferredOp.lanes = property(lambda self: self.dim_maps)  # type: ignore[attr-defined]
+Step = lambda operation, lanes: DeferredOp(operation, lanes, -1)  # noqa: E731

@@ -1,4 +1,4 @@
-"""A function of parameters as a jaxpr."""
+"""Traces the user's function to a jaxpr, on a mesh with either kind of axes."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -10,21 +10,21 @@ from jax.extend import core
 from zeropp_jax._compat import prune, trace
 from zeropp_jax._jaxpr import clamping
 from zeropp_jax._jaxpr.editing import edited
-from zeropp_jax._jaxpr.forwarding import tokens
+from zeropp_jax._jaxpr.forwarding import identities
 from zeropp_jax._sharding.explicit_axes import automatic, is_explicit, trace_auto_then_explicit
 from zeropp_jax._sharding.mesh_info import MeshInfo
 
-# From lists of weights, of the batch's arrays and of the others, to a list of results and, for
-# each of those, the array that it replaces or `None`.
+# Takes lists of the weights, of the batch's arrays and of the other arrays. Returns a list of
+# results, and for each result the argument that it replaces, as new state does, or `None`.
 Function = Callable[..., tuple[list[Any], list[Any]]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    """`f(weights, batch, rest)`, less the results that are sure to be what they replace.
+    """A traced `f(weights, batch, rest)`, without the results that equal what they replace.
 
     Attributes:
-      jaxpr: It takes the closure, and then the three lists.
+      jaxpr: Takes the closure, and then the three lists.
       closure: The arrays that `f` closes over.
       is_auto: Whether it was traced with Auto axes only.
       is_new: For each result of `f`, whether the jaxpr computes it.
@@ -37,10 +37,11 @@ class Trace:
 
     @classmethod
     def of(cls, mesh_info: MeshInfo, f: Function, *arguments: Sequence[Any]) -> Self:
+        """Traces `f` on three lists of arrays, or of their types."""
         auto, (jaxpr, closure, (_, replaced)) = trace_auto_then_explicit(
             mesh_info, lambda auto: _trace(mesh_info, f, arguments, auto)
         )
-        found = tokens(jaxpr, jaxpr.outvars, by_value=True)
+        _, found = identities(jaxpr, by_value=True)
         olds = iter(found[len(replaced) :])
         is_new = [x is None or next(olds) != found[i] for i, x in enumerate(replaced)]
         jaxpr = prune(jaxpr, is_new + [False] * (len(found) - len(replaced)))
@@ -50,19 +51,19 @@ class Trace:
     def rewritten(
         self, mesh_info: MeshInfo, f: Callable[..., list[Any]], *arguments: Sequence[Any]
     ) -> Self:
-        """The trace of a function that returns what this jaxpr does, and then perhaps more."""
+        """Traces, on the same axes, a function that returns what this jaxpr does, or more."""
         jaxpr, closure, _ = _trace(mesh_info, f, arguments, self.is_auto)
         more = [True] * (len(jaxpr.outvars) - len(self.jaxpr.outvars))
         return type(self)(jaxpr, closure, self.is_auto, self.is_new + more)
 
     def only(self, results: Sequence[int]) -> Self:
-        """The same, with no results but those at these positions."""
+        """Prunes the trace to the results at these positions."""
         wanted = [i in results for i, is_new in enumerate(self.is_new) if is_new]
         is_new = [is_new and i in results for i, is_new in enumerate(self.is_new)]
         return dataclasses.replace(self, jaxpr=prune(self.jaxpr, wanted), is_new=is_new)
 
     def used_arguments(self) -> set[int]:
-        """Their positions, counted through the three lists."""
+        """Returns the positions of the arguments that it reads, counted through the three lists."""
         atoms = [*self.jaxpr.outvars, *(x for eqn in self.jaxpr.eqns for x in eqn.invars)]
         used = set(map(id, atoms))
         return {i for i, x in enumerate(self.jaxpr.invars[len(self.closure) :]) if id(x) in used}

@@ -1,4 +1,4 @@
-"""Lets `checkify` run round a step, by hiding this package's `shard_map`s from it.
+"""Lets `checkify` run around a step, by hiding this package's `shard_map`s from it.
 
 JAX's rule for a `shard_map` gives the error an entry for each device, which the next check cannot
 take. So that no fault in there is missed, the user's function also runs as it is. XLA keeps only as
@@ -16,7 +16,8 @@ from jax.interpreters import batching, mlir
 
 from zeropp_jax._compat import trace
 from zeropp_jax._jaxpr.editing import edited
-from zeropp_jax._pytree.tree import split_arrays
+from zeropp_jax._jaxpr.interpret import bind
+from zeropp_jax._pytree.tree import split_arrays, trace_with_aux
 
 T = TypeVar("T")
 
@@ -25,10 +26,13 @@ _hidden.multiple_results = True
 
 
 def run(f: Callable[[], T], *, differentiable: bool = False) -> T:
-    """`f()`, in a form that `checkify` can read if that is tracing it."""
+    """Calls `f`, and hides its `shard_map`s if `checkify` is tracing the call.
+
+    With `differentiable`, those of the backward pass are hidden too.
+    """
     if not is_checking():
         return f()
-    program, closure, rebuild = _traced(f)
+    (program, closure, _), rebuild = trace_with_aux(lambda: split_arrays(f()), trace)
     if not differentiable:
         return rebuild(_evaluate(edited(program, _hide), *closure))
     plain = functools.partial(_evaluate, program)
@@ -41,28 +45,16 @@ def run(f: Callable[[], T], *, differentiable: bool = False) -> T:
 
 
 def without_prints(program: core.Jaxpr) -> core.Jaxpr | None:
-    """A function that can run a second time unnoticed, unless it calls back for a result."""
+    """Removes the prints, so that a second run goes unnoticed. With I/O, it returns `None`."""
     if any("IO" in type(x).__name__ for x in program.effects):
         return None
     return edited(program, lambda eqn: [] if eqn.primitive.name.startswith("debug_") else None)
 
 
 def is_checking() -> bool:
-    """Only the call stack shows that: `checkify` traces a function as `jit` does."""
+    """Says whether `checkify` is tracing. It traces as `jit` does, so only the stack shows that."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
     return any(x.f_code.co_qualname.startswith("checkify.<locals>.") for x in frames)
-
-
-def _traced(f: Callable[[], T]) -> tuple[core.Jaxpr, list[Any], Callable[[Any], T]]:
-    rebuilds = []
-
-    def flat() -> list[Any]:
-        arrays, rebuild = split_arrays(f())
-        rebuilds.append(rebuild)
-        return arrays
-
-    program, closure, _ = trace(flat)
-    return program, closure, rebuilds[0]
 
 
 def _evaluate(program: core.Jaxpr, *inputs: Any) -> list[Any]:
@@ -75,7 +67,7 @@ def _hide(eqn: core.JaxprEqn) -> list[core.JaxprEqn] | None:
 
     def call(*operands: Any) -> Any:
         with eqn.ctx.manager:
-            return [*eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))]
+            return list(bind(eqn, operands))
 
     params = {"call": call, "types": tuple(x.aval for x in eqn.outvars)}
     return [eqn.replace(primitive=_hidden, params=params)]

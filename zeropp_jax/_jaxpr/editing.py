@@ -1,16 +1,19 @@
-"""Replaces equations in a jaxpr and in all the programs inside it."""
+"""Replaces equations in a jaxpr and in all the jaxprs inside it."""
 
 from collections.abc import Callable
 from typing import Any
 
 from jax.extend import core
 
-# The equations to take the place of one, or `None` to keep it and look inside.
+# Returns the equations that replace one, or `None` to keep it and edit its own jaxprs.
 Edit = Callable[[core.JaxprEqn], list[core.JaxprEqn] | None]
 
 
 def edited(program: Any, edit: Edit) -> Any:
-    """A jaxpr, or a parameter of an equation. It is the same object if nothing had to change."""
+    """Applies `edit` throughout a jaxpr, or throughout an equation's parameter that may hold some.
+
+    If nothing changes it returns the same object, which keeps JAX's caches valid.
+    """
     if type(program) is tuple:
         parts = tuple(edited(x, edit) for x in program)
         return program if all(a is b for a, b in zip(parts, program, strict=True)) else parts

@@ -1,96 +1,67 @@
-"""Along which dimensions an operation can be done in independent parts.
+"""Rules that say along which dimensions a primitive can be computed in independent parts.
 
-Results depend on this being exact. It serves three ends: splitting an island over the batch,
-following the batch through a program, and taking one layer from an expression of stacks.
+A dimension of a result is *parallel* if splitting the operands, applying the primitive to each
+part and concatenating gives the same result. Islands are split along such dimensions, the batch is
+followed through them, and one layer is sliced from an expression of stacked weights along them. A
+wrong rule gives wrong gradients, so `tests/jaxpr/test_parallel_dims.py` checks every one.
+
+`primitives.py` assigns these rules to primitives.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax.extend import core
-
-from zeropp_jax._jaxpr.primitives import CUMULATIVE, ELEMENTWISE, REDUCTIONS, shape_of
-
+Params = dict[str, Any]
 Shape = tuple[int, ...]
+# The dimension along which each operand is split, or `None` if every part needs all of it.
 OperandDims = tuple[int | None, ...]
-Lanes = dict[int, OperandDims]
-_Rule = Callable[[dict[str, Any], Sequence[Shape], Shape], Lanes]
+# By dimension of the result. A rule may leave out trailing operands that are not split.
+ParallelDims = dict[int, OperandDims]
+# Takes the primitive's parameters, the operands' shapes and the first result's shape.
+DimsRule = Callable[[Params, Sequence[Shape], Shape], ParallelDims]
+# Takes the parameters, a dimension of the result and a part's size. Returns those that change.
+ResizeRule = Callable[[Params, int, int], Params]
 
 
-def parallel_dims(eqn: core.JaxprEqn) -> Lanes:
-    """For each such dimension of the results, the one of each operand that is split with it.
-
-    `None` stands for an operand that every part needs whole.
-    """
-    rule = _RULES.get(eqn.primitive.name)
-    if rule is None or (eqn.primitive.name == "device_put" and len(eqn.outvars) > 1):
-        return {}
-    shapes = [shape_of(var) for var in eqn.invars]
-    lanes = rule(eqn.params, shapes, shape_of(eqn.outvars[0]))
-    return {out: (*dims, *[None] * (len(shapes) - len(dims))) for out, dims in lanes.items()}
-
-
-def resized(name: str, params: dict[str, Any], dim: int, size: int) -> dict[str, Any]:
-    """An operation's parameters for a part that has `size` entries along `dim` of the result."""
-
-    def changed(key: str, value: int, at: int = dim) -> dict[str, Any]:
-        return {key: params[key] and (*params[key][:at], value, *params[key][at + 1 :])}
-
-    if key := {"broadcast_in_dim": "shape", "reshape": "new_sizes"}.get(name):
-        return params | changed(key, size)
-    if name == "dynamic_slice":
-        return params | changed("slice_sizes", size)
-    if name == "tile" and params["reps"][dim] > 1:
-        return params | changed("reps", size)
-    if name == "slice":
-        return (
-            params
-            | changed("start_indices", 0)
-            | changed("limit_indices", size)
-            | changed("strides", 1)
-        )
-    if name == "gather":
-        windows = _window_dims(params)
-        return params | (changed("slice_sizes", size, windows[dim]) if dim in windows else {})
-    return params
-
-
-def _elementwise(_: Any, shapes: Sequence[Shape], result: Shape) -> Lanes:
+def elementwise(_: Params, shapes: Sequence[Shape], result: Shape) -> ParallelDims:
     return {
         dim: tuple(dim if shape and shape[dim] == size else None for shape in shapes)
         for dim, size in enumerate(result)
     }
 
 
-def _all_but(touched: Callable[[dict[str, Any]], Sequence[int]]) -> _Rule:
-    """For an operation that works along some dimensions and keeps them."""
+def all_but(param: str) -> DimsRule:
+    """Makes the rule for a primitive that works along the dimensions in `param`, and keeps them."""
     return lambda params, shapes, result: {
         dim: dims
-        for dim, dims in _elementwise(params, shapes, result).items()
-        if dim not in touched(params)
+        for dim, dims in elementwise(params, shapes, result).items()
+        if dim not in _dims(params[param])
     }
 
 
-def _removing(gone: Callable[[dict[str, Any]], Sequence[int]]) -> _Rule:
+def removing(param: str) -> DimsRule:
+    """Makes the rule for a primitive that removes the dimensions in `param`."""
     return lambda params, shapes, _: dict(
-        enumerate((dim,) for dim in range(len(shapes[0])) if dim not in gone(params))
+        enumerate((dim,) for dim in range(len(shapes[0])) if dim not in _dims(params[param]))
     )
 
 
-def _slice(_: Any, shapes: Sequence[Shape], result: Shape) -> Lanes:
+def pad(params: Params, *_: Any) -> ParallelDims:
+    return {dim: (dim,) for dim, widths in enumerate(params["padding_config"]) if not any(widths)}
+
+
+def unsliced(_: Params, shapes: Sequence[Shape], result: Shape) -> ParallelDims:
     return {dim: (dim,) for dim, size in enumerate(result) if shapes[0][dim] == size}
 
 
-def _broadcast(params: dict[str, Any], shapes: Sequence[Shape], result: Shape) -> Lanes:
-    kept = {out: dim for dim, out in enumerate(params["broadcast_dimensions"])}
-    return {
-        out: (kept[out] if out in kept and shapes[0][kept[out]] == size else None,)
-        for out, size in enumerate(result)
-    }
+def broadcast(params: Params, shapes: Sequence[Shape], result: Shape) -> ParallelDims:
+    mapped = enumerate(params["broadcast_dimensions"])
+    sources = {out: dim for dim, out in mapped if shapes[0][dim] == result[out]}
+    return {out: (sources.get(out),) for out in range(len(result))}
 
 
-def _tile(params: dict[str, Any], shapes: Sequence[Shape], _: Shape) -> Lanes:
+def tile(params: Params, shapes: Sequence[Shape], _: Shape) -> ParallelDims:
     return {
         dim: (dim if times == 1 else None,)
         for dim, times in enumerate(params["reps"])
@@ -98,11 +69,17 @@ def _tile(params: dict[str, Any], shapes: Sequence[Shape], _: Shape) -> Lanes:
     }
 
 
-def _stack(params: dict[str, Any], shapes: Sequence[Shape], _: Shape) -> Lanes:
-    return {dim + (dim >= params["axis"]): (dim,) * len(shapes) for dim in range(len(shapes[0]))}
+def stack(params: Params, shapes: Sequence[Shape], result: Shape) -> ParallelDims:
+    others = (out for out in range(len(result)) if out != params["axis"])
+    return {out: (dim,) * len(shapes) for dim, out in enumerate(others)}
 
 
-def _reshape(params: dict[str, Any], shapes: Sequence[Shape], result: Shape) -> Lanes:
+def transpose(params: Params, *_: Any) -> ParallelDims:
+    return {out: (dim,) for out, dim in enumerate(params["permutation"])}
+
+
+def reshape(params: Params, shapes: Sequence[Shape], result: Shape) -> ParallelDims:
+    """Pairs the dimensions that have the same size and the same number of elements before them."""
     if params["dimensions"] is not None or 0 in result:
         return {}
     before = shapes[0]
@@ -111,7 +88,7 @@ def _reshape(params: dict[str, Any], shapes: Sequence[Shape], result: Shape) -> 
     return {out: (dim,) for out, dim in found.items() if dim is not None or result[out] == 1}
 
 
-def _dot(params: dict[str, Any], shapes: Sequence[Shape], _: Shape) -> Lanes:
+def dot(params: Params, shapes: Sequence[Shape], _: Shape) -> ParallelDims:
     contracted, shared = params["dimension_numbers"]
     left, right = (
         [dim for dim in range(len(shapes[i])) if dim not in (*contracted[i], *shared[i])]
@@ -121,8 +98,8 @@ def _dot(params: dict[str, Any], shapes: Sequence[Shape], _: Shape) -> Lanes:
     return dict(enumerate([*zip(*shared, strict=True), *free]))
 
 
-def _ragged_dot(params: dict[str, Any], shapes: Sequence[Shape], _: Shape) -> Lanes:
-    """Its rows are independent once each part has its own group sizes, which an island makes."""
+def ragged_dot(params: Params, shapes: Sequence[Shape], _: Shape) -> ParallelDims:
+    """Splits the rows. Each part needs its own group sizes too, which an island computes."""
     numbers = params["ragged_dot_dimension_numbers"]
     (contracted, _), (shared, _) = numbers.dot_dimension_numbers
     rows = tuple(numbers.lhs_ragged_dimensions) == (0,) and tuple(contracted) == (1,)
@@ -130,20 +107,13 @@ def _ragged_dot(params: dict[str, Any], shapes: Sequence[Shape], _: Shape) -> La
     return {0: (0,)} if rows and plain else {}
 
 
-def _convolution(params: dict[str, Any], *_: Any) -> Lanes:
+def convolution(params: Params, *_: Any) -> ParallelDims:
     numbers = params["dimension_numbers"]
     return {numbers.out_spec[0]: (numbers.lhs_spec[0],)} if params["batch_group_count"] == 1 else {}
 
 
-def _window_dims(params: dict[str, Any]) -> dict[int, int]:
-    """For each dimension of a gather's result that a slice fills, the operand's."""
-    numbers = params["dimension_numbers"]
-    gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    kept = [dim for dim in range(len(params["slice_sizes"])) if dim not in gone]
-    return dict(zip(numbers.offset_dims, kept, strict=True))
-
-
-def _gather(params: dict[str, Any], shapes: Sequence[Shape], result: Shape) -> Lanes:
+def gather(params: Params, shapes: Sequence[Shape], result: Shape) -> ParallelDims:
+    """Splits the indices, or a dimension of the operand that every slice takes whole."""
     numbers, windows = params["dimension_numbers"], _window_dims(params)
     paired = dict(
         zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
@@ -156,24 +126,37 @@ def _gather(params: dict[str, Any], shapes: Sequence[Shape], result: Shape) -> L
     }
 
 
-_RULES: dict[str, _Rule] = {
-    **dict.fromkeys(ELEMENTWISE, _elementwise),
-    **dict.fromkeys(REDUCTIONS, _removing(lambda params: params["axes"])),
-    **dict.fromkeys(CUMULATIVE | {"split"}, _all_but(lambda params: [params["axis"]])),
-    "broadcast_in_dim": _broadcast,
-    "concatenate": _all_but(lambda params: [params["dimension"]]),
-    "conv_general_dilated": _convolution,
-    "dot_general": _dot,
-    "dynamic_slice": _slice,
-    "gather": _gather,
-    "pad": _all_but(lambda params: [d for d, x in enumerate(params["padding_config"]) if any(x)]),
-    "ragged_dot_general": _ragged_dot,
-    "reshape": _reshape,
-    "rev": _all_but(lambda params: params["dimensions"]),
-    "slice": _slice,
-    "squeeze": _removing(lambda params: params["dimensions"]),
-    "stack": _stack,
-    "tile": _tile,
-    "transpose": lambda params, *_: {out: (d,) for out, d in enumerate(params["permutation"])},
-    "unstack": _removing(lambda params: [params["axis"]]),
-}
+def resize(param: str) -> ResizeRule:
+    """Makes the rule for a primitive that has its result's shape in `param`."""
+    return lambda params, dim, size: _with_entries(params, dim, **{param: size})
+
+
+def resize_tile(params: Params, dim: int, size: int) -> Params:
+    return _with_entries(params, dim, reps=size) if params["reps"][dim] > 1 else {}
+
+
+def resize_slice(params: Params, dim: int, size: int) -> Params:
+    return _with_entries(params, dim, start_indices=0, limit_indices=size, strides=1)
+
+
+def resize_gather(params: Params, dim: int, size: int) -> Params:
+    windows = _window_dims(params)
+    return _with_entries(params, windows[dim], slice_sizes=size) if dim in windows else {}
+
+
+def _with_entries(params: Params, dim: int, **entries: int) -> Params:
+    """Replaces the entry at `dim` in some parameters. One that is `None` stays so."""
+    olds = {name: params[name] for name in entries if params[name] is not None}
+    return {name: (*old[:dim], entries[name], *old[dim + 1 :]) for name, old in olds.items()}
+
+
+def _dims(value: int | Sequence[int]) -> Sequence[int]:
+    return value if isinstance(value, Sequence) else [value]
+
+
+def _window_dims(params: Params) -> dict[int, int]:
+    """Maps each dimension of a gather's result that the slices fill to the operand's dimension."""
+    numbers = params["dimension_numbers"]
+    removed = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    remaining = [dim for dim in range(len(params["slice_sizes"])) if dim not in removed]
+    return dict(zip(numbers.offset_dims, remaining, strict=True))

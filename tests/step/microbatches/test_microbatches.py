@@ -1,5 +1,7 @@
 """Accumulated gradients are those of one batch, or of a plain loop, for one batch's traffic."""
 
+import re
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -277,7 +279,7 @@ def test_the_report_shows_what_summing_in_the_node_costs():
     assert summed.gradient_buffer_bytes == summed.parameters + flags
     assert declined.gradient_buffer_bytes == 0
     assert "4, summed in each node" in str(summed)
-    assert "4, whose gradients travel one by one" in str(declined)
+    assert re.search("4, whose gradients .* one by one", str(declined))
 
 
 ZERO, W, X = zpp.Zero(mesh_of("1x1")), np.ones((4, 4), np.float32), np.ones((8, 4), np.float32)

@@ -1,4 +1,7 @@
-"""Works out what each value of a micro-batch is to the whole batch's, through calls and loops."""
+"""Works out how each value of a micro-batch relates to the whole batch's.
+
+This file follows values through calls, branches and loops. `rules.py` handles other equations.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,217 +10,200 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import source_info_util
-from jax.extend.core import primitives
 
-from zeropp_jax._compat import scan_arity
 from zeropp_jax._jaxpr.forwarding import forwarded
-from zeropp_jax._step.microbatches.facts import (
-    Body,
-    Fact,
-    Kind,
-    Step,
-    Trait,
-    Use,
-    either,
-    traits_of,
-)
-from zeropp_jax._step.microbatches.keys import with_own_keys
-from zeropp_jax._step.microbatches.matching import Matching, Scope
-from zeropp_jax._step.microbatches.rules import decide
-from zeropp_jax._step.microbatches.site import Site, has_effects, is_inexact
-from zeropp_jax._step.microbatches.split import Split
+from zeropp_jax._jaxpr.higher_order import Form, HigherOrder, higher_order
+from zeropp_jax._jaxpr.interpret import user_line
+from zeropp_jax._jaxpr.primitives import has_dtype
+from zeropp_jax._step.microbatches import abstract, rules
+from zeropp_jax._step.microbatches.abstract import AbstractValue, Action, Body, Kind, Taint, Use
+from zeropp_jax._step.microbatches.equation import MatchedEqn
+from zeropp_jax._step.microbatches.keys import with_folded_keys
+from zeropp_jax._step.microbatches.matching import BoundJaxpr, Matching
+from zeropp_jax._step.microbatches.split import BatchSplit
 
-# These can be read, but not rewritten: a derivative of the user's own would not follow.
-_SEALED = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "shard_map": "jaxpr"}
+Values = Sequence[AbstractValue]
 
 
 @dataclasses.dataclass(frozen=True)
 class Analysis:
-    """Walks one scope of a micro-batch's program.
+    """Analyses one jaxpr of a micro-batch's trace.
 
     Attributes:
       split: How the batch is split.
-      adds_up: Whether the loss is to be the whole batch's. If not, only keys are changed.
-      in_row_loop: Whether a scan over the rows encloses the scope.
+      is_exact: Whether the loss is to be the whole batch's. If not, only PRNG keys are changed.
+      in_row_loop: Whether the jaxpr is inside a scan over the rows.
     """
 
-    split: Split
-    adds_up: bool
+    split: BatchSplit
+    is_exact: bool
     in_row_loop: bool = False
 
     def walk(
-        self, scope: Scope, whole: Scope | None, inputs: Sequence[Fact], *, last_only: bool = False
+        self, part: BoundJaxpr, whole: BoundJaxpr | None, inputs: Values, last_only: bool = False
     ) -> Body:
-        matching = Matching(scope, whole, last_only)
-        known = dict(zip(scope.inputs, inputs, strict=True))
+        """Decides on each equation of `part`, by comparing it with the whole batch's jaxpr.
 
-        def read(atom: Any, partner: Any) -> Fact:
-            if (value := scope.constant(atom)) is None:
+        With `last_only`, only the last output, the loss, has to be the whole batch's.
+        """
+        matching = Matching(part, whole, last_only)
+        known = dict(zip(part.inputs, inputs, strict=True))
+
+        def read(atom: Any, partner: Any) -> AbstractValue:
+            if (value := part.constant(atom)) is None:
                 return known[atom]
             return self._constant(value, value if partner is None else matching.constant(partner))
 
-        steps = []
-        for i, (eqn, theirs) in enumerate(zip(scope.jaxpr.eqns, matching.eqns, strict=True)):
-            facts = list(map(read, eqn.invars, matching.operands[i]))
-            if i in matching.sliced and Trait.REARRANGED not in traits_of(facts):
-                facts = [
-                    dataclasses.replace(x, traits=x.traits | Trait.CUT, cause=eqn) for x in facts
-                ]
-            steps.append(self._decide(Site(eqn, theirs, facts, self.split, self.in_row_loop)))
-            known.update(zip(eqn.outvars, steps[-1].results, strict=True))
-        return Body(scope, inputs, steps, list(map(read, scope.jaxpr.outvars, matching.outputs)))
+        actions = []
+        for i, (eqn, theirs) in enumerate(zip(part.jaxpr.eqns, matching.eqns, strict=True)):
+            values = list(map(read, eqn.invars, matching.operands[i]))
+            if i in matching.sliced and Taint.REARRANGED not in abstract.taints_of(values):
+                values = [dataclasses.replace(x.tainted(Taint.PARTIAL), cause=eqn) for x in values]
+            action = self._decide(MatchedEqn(eqn, theirs, values, self.split, self.in_row_loop))
+            known.update(zip(eqn.outvars, action.results, strict=True))
+            actions.append(action)
+        return Body(part, inputs, actions, list(map(read, part.jaxpr.outvars, matching.outputs)))
 
-    def _constant(self, ours: Any, theirs: Any) -> Fact:
+    def _constant(self, ours: Any, theirs: Any) -> AbstractValue:
+        """Describes a constant, given the one in its place in the whole batch's trace."""
         if isinstance(ours, jax.core.Tracer):
-            return Fact(traits=Trait.ARGUMENTS)
+            return AbstractValue(taints=Taint.ARGUMENTS)
         if theirs is None or np.ndim(ours) != np.ndim(theirs):
-            return Fact(Kind.UNKNOWN)
-        if grown := [a for a, b in zip(np.shape(ours), np.shape(theirs), strict=True) if a != b]:
-            if grown == [self.split.part_rows] and np.size(theirs) == self.split.count * np.size(
-                ours
-            ):
-                return Fact(Kind.ROWS, Trait.NUMBERED, ratio=None, whole=theirs)
-            if len(grown) == 1 and len(values := np.unique(theirs)) == 1:
-                return Fact(Kind.ROWS, ratio=None, whole=np.full_like(ours, values[0]))
-            kind = Kind.MIXED_ROWS if grown[1:] else Kind.ROWS
-            return Fact(kind, Trait.NUMBERED | Trait.POSITIONS)
+            return AbstractValue(Kind.UNKNOWN)
+        if sizes := [a for a, b in zip(np.shape(ours), np.shape(theirs), strict=True) if a != b]:
+            is_one_part = np.size(theirs) == self.split.count * np.size(ours)
+            if is_one_part and sizes == [self.split.microbatch_size]:
+                return AbstractValue(Kind.BATCHED, Taint.LOCAL_INDEX, ratio=None, whole=theirs)
+            if len(sizes) == 1 and len(values := np.unique(theirs)) == 1:
+                return AbstractValue(Kind.BATCHED, ratio=None, whole=np.full_like(ours, values[0]))
+            kind = Kind.MIXED_BATCHED if sizes[1:] else Kind.BATCHED
+            return AbstractValue(kind, Taint.LOCAL_INDEX | Taint.POSITIONS)
         if isinstance(ours, jax.Array):  # Made before the trace, and so not from the batch's size.
-            return Fact()
+            return AbstractValue()
         if np.array_equal(ours, theirs, equal_nan=True):
-            return Fact(is_zero=not np.any(ours))
+            return AbstractValue(is_zero=not np.any(ours))
         is_number = np.ndim(ours) == 0 and np.isrealobj(ours) and np.any(ours)
-        return Fact(ratio=float(theirs) / float(ours) if is_number else None, whole=theirs)
+        return AbstractValue(ratio=float(theirs) / float(ours) if is_number else None, whole=theirs)
 
-    def _decide(self, site: Site) -> Step:
-        primitive = site.eqn.primitive
-        if primitive in (primitives.jit_p, primitives.remat_p):
-            (body,) = self._bodies(site, "jaxpr", site.facts)
-            return _entered_if_needed(site, [body], [_located(x, site) for x in body.outputs])
-        if primitive is primitives.scan_p:
-            return self._scan(site)
-        if primitive is primitives.cond_p and "branches_platforms" not in site.eqn.params:
-            return self._cond(site)
-        step = self._sealed(site) if site.name in _SEALED else decide(site)
-        if not self.adds_up:
-            results = [dataclasses.replace(x, ratio=1) for x in step.results]
-            step = Step(site.facts, results)
-        return with_own_keys(site, step)
+    def _decide(self, at: MatchedEqn) -> Action:
+        nested = higher_order(at.eqn)
+        if nested and not nested.is_opaque and nested.form is not Form.WHILE:
+            enter = {Form.CALL: self._call, Form.REMAT: self._call}
+            enter |= {Form.COND: self._cond, Form.SCAN: self._scan}
+            return enter[nested.form](at, nested)
+        if nested and nested.form in (Form.CUSTOM_DERIVATIVE, Form.SHARD_MAP):
+            action = self._opaque_call(at, nested)
+        else:
+            action = rules.decide(at)
+        if not self.is_exact:
+            action = Action(at.operands, [x.with_ratio(1) for x in action.results])
+        return with_folded_keys(at, action)
 
-    def _bodies(self, site: Site, name: str, inputs: Sequence[Fact]) -> list[Body]:
-        ours, theirs = (
-            list(map(Scope.of, x.params[name] if name == "branches" else [x.params[name]]))
-            for x in (site.eqn, site.whole or site.eqn)
-        )
-        matched = site.whole is not None and len(ours) == len(theirs)
-        return [self.walk(x, theirs[i] if matched else None, inputs) for i, x in enumerate(ours)]
+    def _bodies(self, at: MatchedEqn, nested: HigherOrder, inputs: Values) -> list[Body]:
+        theirs = higher_order(at.whole) if at.whole else None
+        wholes: Sequence[BoundJaxpr | None] = [None] * len(nested.bodies)
+        if theirs and len(theirs.bodies) == len(nested.bodies):
+            wholes = list(map(BoundJaxpr.of, theirs.bodies))
+        return [self.walk(BoundJaxpr.of(x), wholes[i], inputs) for i, x in enumerate(nested.bodies)]
 
-    def _cond(self, site: Site) -> Step:
-        predicate, *operands = site.facts
-        bodies = self._bodies(site, "branches", operands)
+    def _call(self, at: MatchedEqn, nested: HigherOrder) -> Action:
+        (body,) = self._bodies(at, nested, at.operands)
+        # Inside one of JAX's own functions, the user's line is that of the call.
         results = [
-            either(x, self.split.count) for x in zip(*(x.outputs for x in bodies), strict=True)
+            dataclasses.replace(x, cause=at.eqn) if x.cause and not user_line(x.cause) else x
+            for x in body.outputs
         ]
-        results = [dataclasses.replace(x, traits=x.traits | predicate.traits) for x in results]
-        uses = [Use.LOCAL]
-        if predicate.kind is not Kind.SHARED:  # The micro-batches may take different branches.
-            unknown = Fact(Kind.UNKNOWN, traits_of(results), cause=site.eqn)
-            results = [x if x.has_rows or x.kind is Kind.MIXED else unknown for x in results]
-        elif self.adds_up and predicate.ratio != 1 and not all(x.has_rows for x in results):
-            uses = [Use.WHOLE]
-        step = _entered_if_needed(site, bodies, results, is_merged=uses == [Use.WHOLE])
-        return dataclasses.replace(step, uses=uses) if step.is_entered else step
+        return _entered_if_needed(at, [body], results)
 
-    def _scan(self, site: Site) -> Step:
-        consts, carried = scan_arity(site.eqn)
-        over_rows = bool(site.whole) and _length(site.eqn) != _length(site.whole)
+    def _cond(self, at: MatchedEqn, nested: HigherOrder) -> Action:
+        predicate, *operands = at.operands
+        bodies, use = self._bodies(at, nested, operands), Use.LOCAL
+        options = zip(*(body.outputs for body in bodies), strict=True)
+        results = [abstract.join(x, self.split.count).tainted(predicate.taints) for x in options]
+        if predicate.kind is not Kind.SHARED:  # The micro-batches may take different branches.
+            unknown = AbstractValue(Kind.UNKNOWN, abstract.taints_of(results), cause=at.eqn)
+            results = [x if x.is_batched or x.kind is Kind.MIXED else unknown for x in results]
+        elif self.is_exact and predicate.ratio != 1 and not all(x.is_batched for x in results):
+            use = Use.WHOLE
+        action = _entered_if_needed(at, bodies, results, is_merged=use is Use.WHOLE)
+        return dataclasses.replace(action, uses=[use]) if action.is_entered else action
+
+    def _scan(self, at: MatchedEqn, nested: HigherOrder) -> Action:
+        _, consts, carry, stacks = nested.split(at.operands)
+        over_rows = at.whole is not None and at.eqn.params["length"] != at.whole.params["length"]
         inner = dataclasses.replace(self, in_row_loop=self.in_row_loop or over_rows)
-        inputs, sums = list(site.facts), self._running_sums(site) if over_rows else []
+        sums = _running_sums(at, carry) if over_rows else []
         for i in sums:
-            inputs[consts + i] = either(
-                [inputs[consts + i], Fact(Kind.SUM, is_zero=True)], self.split.count
-            )
+            zero = AbstractValue(Kind.SUM, is_zero=True)
+            carry[i] = abstract.join([carry[i], zero], self.split.count)
         if over_rows:
-            for i, x in enumerate(inputs[consts + carried :], consts + carried):
-                inputs[i] = dataclasses.replace(x, kind=max(x.kind, Kind.ROWS))
-        while True:
-            (body,) = inner._bodies(site, "jaxpr", inputs)
-            before = inputs[consts : consts + carried]
-            carry = [either(x, self.split.count) for x in zip(before, body.outputs, strict=False)]
+            stacks = [dataclasses.replace(x, kind=max(x.kind, Kind.BATCHED)) for x in stacks]
+        while True:  # Until what is known of the carry holds at every iteration.
+            (body,) = inner._bodies(at, nested, [*consts, *carry, *stacks])
+            before, pairs = carry, zip(carry, body.outputs, strict=False)
+            carry = [abstract.join(x, self.split.count) for x in pairs]
             if carry == before:
                 break
-            inputs = [*inputs[:consts], *carry, *inputs[consts + carried :]]
-        step = _entered_if_needed(site, [body], [*carry, *body.outputs[carried:]])
+        action = _entered_if_needed(at, [body], [*carry, *body.outputs[len(carry) :]])
+        results, totals = list(action.results), {}
+        for i in sums:  # One that needs no weights is a count, and is taken over all micro-batches.
+            if self.is_exact and carry[i].kind is Kind.SUM and Taint.WEIGHTS not in carry[i].taints:
+                results[i] = AbstractValue(Kind.SHARED, carry[i].taints | Taint.COUNT, ratio=None)
+                totals[i] = "reduce_sum"
+        return dataclasses.replace(action, results=results, totals=totals)
 
-        counts = [
-            i for i in sums if carry[i].kind is Kind.SUM and Trait.WEIGHTS not in carry[i].traits
-        ]
-        counts = counts if self.adds_up else []
-        results = list(step.results)
-        for i in counts:
-            results[i] = Fact(Kind.SHARED, carry[i].traits | Trait.COUNT, ratio=None)
-        return dataclasses.replace(
-            step, results=results, totals=dict.fromkeys(counts, "reduce_sum")
-        )
+    def _opaque_call(self, at: MatchedEqn, nested: HigherOrder) -> Action:
+        """Handles a jaxpr that can be read, but not rewritten, such as a `custom_vjp`'s.
 
-    def _running_sums(self, site: Site) -> list[int]:
-        """The carries of a scan over the rows that may add up a term from each turn."""
-        consts, carried = scan_arity(site.eqn)
-        passed, grown = forwarded(site.eqn), site.grown_results()
-        return [
-            i
-            for i, x in enumerate(site.eqn.outvars[:carried])
-            if i not in passed
-            and not (grown[i] or site.facts[consts + i].has_rows)
-            and jnp.issubdtype(x.aval.dtype, jnp.number)  # type: ignore[attr-defined]
-        ]
-
-    def _sealed(self, site: Site) -> Step:
-        """It runs as it is, and its results are scaled by what is known while tracing."""
-        on_rows = any(x.has_rows for x in site.facts)
-        uses = [x.use_as(Kind.ROWS) if on_rows else Use.WHOLE for x in site.facts]
-        used = [x.used(use, self.split.count) for x, use in zip(site.facts, uses, strict=True)]
-        again = any(x.ratio != 1 for x in used)
-        if again and has_effects(site.eqn):
-            return decide(site)
-        inputs = [dataclasses.replace(x, ratio=1) for x in site.facts]
-        (body,) = self._bodies(site, _SEALED[site.name], inputs)
-        results, scales = [], {}
-        for i, (x, var) in enumerate(zip(body.outputs, site.eqn.outvars, strict=True)):
-            if not _can_scale(x, var) and x.has_rows:
-                counts = Trait.COUNT in x.traits & ~traits_of(inputs)
-                traits = x.traits | (Trait.UNREADABLE if counts else Trait.NONE)
-                x = Fact(x.kind, traits, cause=site.eqn if counts else x.cause)
-            elif not _can_scale(x, var):
-                x = Fact(Kind.UNKNOWN, x.traits, cause=site.eqn)
-            elif x.ratio is not None and x.ratio != 1:
-                scales[i] = x.ratio
-            has_whole = again and x.kind in (Kind.SHARED, Kind.SUM, Kind.ROWS)
-            results.append(dataclasses.replace(x, ratio=None) if has_whole else x)
-        return Step(site.facts, results, uses if again else (), scales=scales)
+        It runs as it is, and its results are then scaled by ratios that are known while tracing.
+        """
+        is_batched = any(x.is_batched for x in at.operands)
+        uses = [x.use_as(Kind.BATCHED) if is_batched else Use.WHOLE for x in at.operands]
+        pairs = zip(at.operands, uses, strict=True)
+        runs_twice = any(x.used(use, self.split.count).ratio != 1 for x, use in pairs)
+        if runs_twice and at.has_effects:
+            return rules.decide(at)
+        (body,) = self._bodies(at, nested, [x.with_ratio(1) for x in at.operands])
+        outputs = zip(body.outputs, at.eqn.outvars, strict=True)
+        results = [x if _can_scale(x, var) else _unscalable(at, x) for x, var in outputs]
+        if not runs_twice:
+            return Action(at.operands, results, scales=_scales(results))
+        with_whole = Kind.SHARED, Kind.SUM, Kind.BATCHED
+        final = [x.with_ratio(None) if x.kind in with_whole else x for x in results]
+        return Action(at.operands, final, uses, scales=_scales(results))
 
 
-def _located(fact: Fact, call: Site) -> Fact:
-    """Inside one of JAX's own functions, the user's line is that of the call."""
-    if fact.cause is None or source_info_util.summarize(fact.cause.source_info):
-        return fact
-    return dataclasses.replace(fact, cause=call.eqn)
+def _running_sums(at: MatchedEqn, carry: Values) -> list[int]:
+    """Finds the carries of a scan over the rows that may add up a term from each iteration."""
+    passed, batch_dims = forwarded(at.eqn), at.result_batch_dims()
+    numbers = (i for i in range(len(carry)) if has_dtype(at.eqn.outvars[i], jnp.number))
+    return [i for i in numbers if not (i in passed or batch_dims[i] or carry[i].is_batched)]
 
 
-def _length(scan: Any) -> int:
-    return scan.params["length"]
+def _can_scale(x: AbstractValue, var: Any) -> bool:
+    """Says whether a constant factor turns a value's local version into its whole one."""
+    return x.ratio == 1 or (x.ratio is not None and has_dtype(var, jnp.inexact))
 
 
-def _can_scale(fact: Fact, var: Any) -> bool:
-    return fact.ratio == 1 or (fact.ratio is not None and is_inexact(var))
+def _scales(results: Values) -> dict[int, float]:
+    return {i: x.ratio for i, x in enumerate(results) if x.ratio is not None and x.ratio != 1}
+
+
+def _unscalable(at: MatchedEqn, x: AbstractValue) -> AbstractValue:
+    """Describes a result of an opaque call whose whole version no factor can give."""
+    if not x.is_batched:
+        return AbstractValue(Kind.UNKNOWN, x.taints, cause=at.eqn)
+    if Taint.COUNT in x.taints & ~at.taints:  # It has counted in there.
+        return AbstractValue(x.kind, x.taints | Taint.UNSUPPORTED, cause=at.eqn)
+    return AbstractValue(x.kind, x.taints, cause=x.cause)
 
 
 def _entered_if_needed(
-    site: Site, bodies: Sequence[Body], results: Sequence[Fact], *, is_merged: bool = False
-) -> Step:
-    step = Step(site.facts, results, bodies=bodies, is_merged=is_merged)
-    scalable = all(map(_can_scale, results, site.eqn.outvars))
-    if step.changes_local or not scalable or has_effects(site.eqn):  # Counting leaves those out.
-        return dataclasses.replace(step, is_entered=True)
-    scales = {i: x.ratio for i, x in enumerate(results) if x.ratio is not None and x.ratio != 1}
-    return dataclasses.replace(step, scales=scales)
+    at: MatchedEqn, bodies: Sequence[Body], results: Values, *, is_merged: bool = False
+) -> Action:
+    """Leaves an equation's jaxprs as they are, if scaling its results is enough."""
+    action = Action(at.operands, results, bodies=bodies, is_merged=is_merged)
+    # A counting pass has to get at the prints and checks in there, to leave them out.
+    if action.changes_local or at.has_effects or not all(map(_can_scale, results, at.eqn.outvars)):
+        return dataclasses.replace(action, is_entered=True)
+    return dataclasses.replace(action, scales=_scales(results))

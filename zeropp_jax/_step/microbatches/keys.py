@@ -1,88 +1,80 @@
-"""Gives each micro-batch its own random numbers, by folding its number into keys as they are used.
+"""Gives each micro-batch its own random numbers, by folding its index into keys as they are used.
 
-A key is known by its use, so neither where it came from nor an array's shape matters.
+A key is recognized by its use, so neither where it came from nor an array's shape matters.
 """
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.extend import core, source_info_util
+from jax.extend import core
 
 from zeropp_jax._compat import open_jaxpr
-from zeropp_jax._jaxpr.primitives import shape_of, size_of
-from zeropp_jax._pytree.tree import is_key
-from zeropp_jax._step.microbatches.facts import Kind, Step, Trait
-from zeropp_jax._step.microbatches.site import Site
+from zeropp_jax._jaxpr.interpret import user_line
+from zeropp_jax._jaxpr.primitives import Tag, has_tag, shape_of, size_of
+from zeropp_jax._pytree.tree import is_key, may_be_raw_keys
+from zeropp_jax._step.microbatches.abstract import Action, Kind, Taint
+from zeropp_jax._step.microbatches.equation import MatchedEqn
 
-_DRAWS = {"random_bits", "random_gamma"}
 
-
-def fold(key: Any, index: jax.Array, impl: Any = None) -> jax.Array:
-    """A micro-batch's own version of a key, typed or raw, or of each in an array."""
+def fold_key(key: Any, index: jax.Array, impl: Any = None) -> jax.Array:
+    """Folds a micro-batch's index into a typed or raw key, or into each key of an array."""
     if not is_key(key):
-        return jax.random.key_data(fold(jax.random.wrap_key_data(key, impl=impl), index))
+        return jax.random.key_data(fold_key(jax.random.wrap_key_data(key, impl=impl), index))
     fold_in = jax.random.fold_in
     for _ in range(key.ndim):
         fold_in = jax.vmap(fold_in, (0, None))
     return fold_in(key, index)
 
 
-def with_own_keys(site: Site, step: Step) -> Step:
-    """`step`, for an equation that is not entered, with the keys that it has to fold."""
-    keys = [i for i in _keys(site) if not _is_own(site, i)]
+def with_folded_keys(at: MatchedEqn, action: Action) -> Action:
+    """Adds the keys that must be folded to the action for an equation that is not entered."""
+    keys = [i for i in _keys(at) if not _varies(at, i)]
     if not keys:
-        return step
-    results = [
-        dataclasses.replace(x, traits=x.traits | Trait.OWN | Trait.NUMBERED) for x in step.results
-    ]
-    return dataclasses.replace(step, keys=keys, results=results)
+        return action
+    results = [x.tainted(Taint.VARYING | Taint.LOCAL_INDEX) for x in action.results]
+    return dataclasses.replace(action, keys=keys, results=results)
 
 
-def _is_own(site: Site, operand: int) -> bool:
-    """Whether a key differs between micro-batches already: by its state, or as each row's own."""
-    key, aval = site.facts[operand], cast(Any, site.eqn.invars[operand].aval)
-    several = site.in_row_loop or aval.ndim > (0 if is_key(aval) else 1)
-    return Trait.OWN in key.traits or (several and key.has_rows and Trait.BATCH in key.traits)
+def _varies(at: MatchedEqn, operand: int) -> bool:
+    """Says whether a key differs between micro-batches already: as state, or as each row's own."""
+    key, var = at.operands[operand], at.eqn.invars[operand]
+    several = at.in_row_loop or len(shape_of(var)) > (0 if is_key(var.aval) else 1)
+    return Taint.VARYING in key.taints or (several and key.is_batched and Taint.BATCH in key.taints)
 
 
-def _keys(site: Site) -> list[int]:
-    eqn = site.eqn
-    if site.name == "random_wrap":
-        return [0] if Trait.ARGUMENTS in site.facts[0].traits else []
-    if site.name in _DRAWS:
-        return [] if _is_fixed(site) else [0]
-    inside = set(_primitives(eqn))
-    if not inside:
+def _keys(at: MatchedEqn) -> list[int]:
+    """Finds the operands from which an equation draws random numbers."""
+    eqn = at.eqn
+    if at.name == "random_wrap":
+        return [0] if Taint.ARGUMENTS in at.operands[0].taints else []
+    if at.has_tag(Tag.RANDOM):
+        return [] if _is_fixed(at) else [0]
+    if not list(core.jaxprs_in_params(eqn.params)):
         return []
+    inside = list(_inner_eqns(eqn))
     typed = [i for i, x in enumerate(eqn.invars) if is_key(x.aval)]
-    raw = [i for i, x in enumerate(eqn.invars) if _may_be_raw_key(x)]
-    if "random_wrap" not in inside:  # Then only a backward rule can draw from one.
-        raw = [i for i in raw if _is_only_for_backward(eqn, i)]
-    if inside & _DRAWS and not typed + raw:
+    raw = [i for i, x in enumerate(eqn.invars) if may_be_raw_keys(x.aval)]
+    if all(x.primitive.name != "random_wrap" for x in inside):
+        raw = [i for i in raw if _is_only_for_backward(eqn, i)]  # Nothing else can draw from one.
+    if not typed + raw and any(has_tag(x, Tag.RANDOM) for x in inside):
         raise ValueError(
-            f"The loss makes a PRNG key inside {site.name} at "
-            f"{source_info_util.summarize(eqn.source_info)}, so all microbatches would draw the "
-            "same numbers: make the key outside, and pass it in."
+            f"The loss makes a PRNG key inside {at.name} at {user_line(eqn)}, so all microbatches "
+            "would draw the same numbers: make the key outside, and pass it in."
         )
     return typed + raw
 
 
-def _is_fixed(site: Site) -> bool:
-    """Whether it draws a part of the model, the same at every step, such as a fixed projection."""
-    if site.whole is None or site.facts[0].kind is not Kind.SHARED or any(site.grown_results()):
+def _is_fixed(at: MatchedEqn) -> bool:
+    """Says whether it draws a constant part of the model, such as a fixed projection."""
+    if at.whole is None or at.operands[0].kind is not Kind.SHARED or any(at.result_batch_dims()):
         return False
-    return Trait.ARGUMENTS not in site.facts[0].traits and size_of(site.eqn.outvars[0]) > 1
-
-
-def _may_be_raw_key(var: Any) -> bool:
-    words = jax.eval_shape(jax.random.PRNGKey, 0).shape
-    return var.aval.dtype == jnp.uint32 and shape_of(var)[-1:] == words
+    return Taint.ARGUMENTS not in at.operands[0].taints and size_of(at.eqn.outvars[0]) > 1
 
 
 def _is_only_for_backward(eqn: core.JaxprEqn, operand: int) -> bool:
+    """Says whether it is an operand of a `custom_vjp` that the forward function does not read."""
     if eqn.primitive.name != "custom_vjp_call":
         return False
     jaxpr, _ = open_jaxpr(eqn.params["call_jaxpr"])
@@ -90,10 +82,8 @@ def _is_only_for_backward(eqn: core.JaxprEqn, operand: int) -> bool:
     return not any(x is jaxpr.invars[operand] for x in used)
 
 
-def _primitives(eqn: core.JaxprEqn) -> Iterator[str]:
-    """Those of its own programs, and its own name if it has any."""
+def _inner_eqns(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
     for body in core.jaxprs_in_params(eqn.params):
-        yield eqn.primitive.name
         for inner in open_jaxpr(body)[0].eqns:
-            yield inner.primitive.name
-            yield from _primitives(inner)
+            yield inner
+            yield from _inner_eqns(inner)

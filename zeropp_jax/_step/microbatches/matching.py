@@ -1,60 +1,56 @@
-"""Lays a micro-batch's trace beside the whole batch's.
+"""Pairs the equations of a micro-batch's trace with those of the whole batch's.
 
 The two are nearly the same. JAX leaves out a reshape or a broadcast that would do nothing, however,
 and Python may loop over the rows. So equations are matched backwards from the results, for as long
 as they agree.
 """
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 from jax.extend import core
 
 from zeropp_jax._compat import open_jaxpr
-from zeropp_jax._jaxpr.primitives import IDENTITIES, shape_of
-
-RESHAPES = IDENTITIES | {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze"}
+from zeropp_jax._jaxpr.primitives import Tag, has_tag, shape_of
 
 
-@dataclasses.dataclass(frozen=True)
-class Scope:
-    """A jaxpr, with the values of its constants and the variables that are left to pass."""
+class BoundJaxpr(NamedTuple):
+    """A jaxpr, the values of its constants, and the variables that are left as its inputs."""
 
     jaxpr: core.Jaxpr
     constants: dict[core.Var, Any]
     inputs: list[core.Var]
 
     @classmethod
-    def of(cls, closed: Any, first: Sequence[Any] = ()) -> Self:
-        """`first` has the values of its first operands."""
+    def of(cls, closed: Any, first: Sequence[Any] = ()) -> "BoundJaxpr":
+        """Binds a jaxpr's constants, and also its first arguments to the values in `first`."""
         jaxpr, consts = open_jaxpr(closed)
         known = zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *first], strict=False)
         return cls(jaxpr, dict(known), list(jaxpr.invars[len(first) :]))
 
     def constant(self, atom: Any) -> Any:
-        """Its value, or `None` if it is computed."""
+        """Returns the value of a literal or a bound variable, and `None` for any other."""
         return atom.val if isinstance(atom, core.Literal) else self.constants.get(atom)
 
 
 class Matching:
-    """What the whole batch's trace has in the place of each part of a micro-batch's.
+    """Finds what the whole batch's jaxpr has in the place of each equation of a micro-batch's.
 
     With `last_only`, only what leads to the last result is matched.
 
     Attributes:
-      eqns: For each equation, the same one there, or `None`.
-      operands: For each equation, what stands there for each operand, or `None`.
-      outputs: The same for the results.
+      eqns: For each equation, the matching one in the whole batch's jaxpr, or `None`.
+      operands: For each equation, the variable or literal there for each operand, or `None`.
+      outputs: The variable or literal there for each output, or `None`.
       sliced: The equations with an operand that is a slice in one trace alone, as `x[:n]` is if
         the other has no more than `n` rows.
     """
 
-    def __init__(self, part: Scope, whole: Scope | None, last_only: bool) -> None:
+    def __init__(self, part: BoundJaxpr, whole: BoundJaxpr | None, last_only: bool) -> None:
         eqns, theirs = part.jaxpr.eqns, whole.jaxpr.outvars if whole else []
         self._whole, theirs = whole, theirs[-1:] if last_only else theirs
-        self._makers = {x: e for e in (whole.jaxpr.eqns if whole else []) for x in e.outvars}
-        self._makers |= {x: eqn for eqn in eqns for x in eqn.outvars}
+        both = [*(whole.jaxpr.eqns if whole else []), *eqns]
+        self._producers = {x: eqn for eqn in both for x in eqn.outvars}
         self.sliced: set[int] = set()
         self._partners: dict[core.Var, Any] = {}
         self.eqns: list[core.JaxprEqn | None] = [None] * len(eqns)
@@ -66,18 +62,17 @@ class Matching:
             if partner is None:
                 continue
             origin = self._origin(partner)
-            options = (self._maker(x) for x in (partner, origin))
+            options = (self._producer(x) for x in (partner, origin))
             if same := next((x for x in options if x and _is_alike(eqn, x)), None):
                 self.eqns[i], self.operands[i] = same, list(same.invars)
-                self.sliced.update(
-                    [i] if any(map(self._is_sliced, eqn.invars, same.invars)) else []
-                )
-            elif eqn.primitive.name in RESHAPES and len(eqn.invars) == 1:
+                if any(map(self._is_sliced, eqn.invars, same.invars)):
+                    self.sliced.add(i)
+            elif has_tag(eqn, Tag.ELIDED) and len(eqn.invars) == 1:
                 self.operands[i] = [origin]
             self._pair(eqn.invars, self.operands[i])
 
     def constant(self, partner: Any) -> Any:
-        """The value of an entry of `operands` or `outputs`, or `None` if it is computed."""
+        """Returns the value of an entry of `operands` or `outputs`, or `None` if it is computed."""
         assert self._whole is not None
         return self._whole.constant(self._origin(partner))
 
@@ -87,15 +82,16 @@ class Matching:
                 self._partners.setdefault(x, partner)
 
     def _is_sliced(self, ours: Any, theirs: Any) -> bool:
-        makers = (self._maker(self._origin(x)) for x in (ours, theirs))
-        slices = {x is not None and x.primitive.name == "slice" for x in makers}
+        producers = (self._producer(self._origin(x)) for x in (ours, theirs))
+        slices = {x is not None and x.primitive.name == "slice" for x in producers}
         return len(slices) == 2 and shape_of(ours) != shape_of(theirs)
 
-    def _maker(self, atom: Any) -> core.JaxprEqn | None:
-        return None if isinstance(atom, core.Literal) else self._makers.get(atom)
+    def _producer(self, atom: Any) -> core.JaxprEqn | None:
+        return None if isinstance(atom, core.Literal) else self._producers.get(atom)
 
     def _origin(self, atom: Any) -> Any:
-        while (eqn := self._maker(atom)) and eqn.primitive.name in RESHAPES:
+        """Follows a value back through the equations that only one of the traces may have."""
+        while (eqn := self._producer(atom)) and has_tag(eqn, Tag.ELIDED):
             atom = eqn.invars[eqn.outvars.index(atom)]
         return atom
 

@@ -1,251 +1,231 @@
-"""Traces a loss for one micro-batch, and the programs that count over all of them beforehand."""
+"""Traces a loss for one micro-batch, and the passes that count over all of them beforehand."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core, source_info_util
 
 from zeropp_jax._interpreter import Trace
+from zeropp_jax._jaxpr.interpret import user_line
 from zeropp_jax._plan import Plan
-from zeropp_jax._pytree.tree import is_key, leaf_types
-from zeropp_jax._step.arguments import Arguments
+from zeropp_jax._pytree.tree import is_key, leaf_types, trace_with_aux
+from zeropp_jax._step.arguments import Arguments, OutputInfo
+from zeropp_jax._step.microbatches.abstract import REFUSED, AbstractValue, Body, Kind, Taint
 from zeropp_jax._step.microbatches.analysis import Analysis
-from zeropp_jax._step.microbatches.facts import REFUSED, Body, Fact, Kind, Trait
-from zeropp_jax._step.microbatches.matching import Scope
-from zeropp_jax._step.microbatches.rewrite import Rewrite, Total, Value, totals_of
-from zeropp_jax._step.microbatches.rows import RowFinder
-from zeropp_jax._step.microbatches.split import Microbatches, Split, batch_dims
+from zeropp_jax._step.microbatches.batched_arguments import BatchDimFinder
+from zeropp_jax._step.microbatches.matching import BoundJaxpr
+from zeropp_jax._step.microbatches.rewrite import Rewrite, Value, totals_of
+from zeropp_jax._step.microbatches.split import BatchSplit, MicrobatchOptions, batch_dims
 
-Target = tuple[str, int]  # "weights" or "rest", and a position in that list.
 _AVERAGE_INSTEAD = (
     "To average the micro-batches' own losses instead, pass microbatch_weight=lambda batch: 1, or "
     "a function that counts a micro-batch's tokens."
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Count:
+class CountingPass(NamedTuple):
     """A program that runs on every micro-batch before the loss does, and needs no weights.
 
     Attributes:
-      trace: It is the loss's, with fewer results.
-      totals: For each total that it is to find, the result that is one micro-batch's part of it.
+      trace: The loss's trace, pruned to the results that this pass needs.
+      totals: Maps each total that it finds to the result that is one micro-batch's part of it.
     """
 
     trace: Trace
     totals: dict[int, int]
 
 
-class Microbatch:
-    """The function of one micro-batch.
+class MicrobatchLoss:
+    """The user's function, rewritten for one micro-batch.
 
-    It takes the user's arguments, and after them its number and the totals. It returns the user's
-    results and state, what `microbatch_carry` makes of each of `rest`, and its part of the loss.
+    It takes the user's arguments, and after them the micro-batch's index and the totals. It returns
+    the user's results and state, what `microbatch_carry` makes of each of `rest`, and last the
+    micro-batch's part of the loss.
 
     Attributes:
       split: How the batch is split.
-      dims: For each array of the batch and then of the rest, the dimension with rows, or `None`.
-      is_key: For each, whether it is a PRNG key that every micro-batch folds its number into.
+      dims: For each array of the batch and then of the rest, its batch dimension, or `None`.
+      is_key: For each, whether it is a PRNG key that every micro-batch folds its index into.
       trace: The function.
-      targets: For each result, which argument it is in the next micro-batch, if any.
+      info: What its results stand for.
+      targets: For each result, the position of the argument that it is in the next micro-batch, if
+        any. Positions count through the weights, the batch and the rest.
       loss: The position of its part of the loss.
-      totals: What the whole batch's loss divides by.
-      counts: The programs that find those, in order.
+      totals: The counts and extremes over the whole batch that the loss needs.
+      counts: The passes that find those, in order.
     """
 
     def __init__(
-        self, plan: Plan, given: Arguments, weights: Sequence[Any], options: Microbatches
+        self, plan: Plan, given: Arguments, weights: Sequence[Any], options: MicrobatchOptions
     ) -> None:
-        self._mesh_info, self._given, self._weights, self._options = (
-            plan.mesh_info,
-            given,
-            weights,
-            options,
-        )
-        rows, dims = batch_dims(
-            given.whole_batch, plan.batch_dim, plan.mesh_info.size, options.count
-        )
-        self.split = Split(plan.mesh_info, options.count, rows)
+        self._mesh_info, self._given, self._weights = plan.mesh_info, given, weights
+        self._carry, count = options.carry, options.count
+        self._is_exact = count > 1 and options.weight is None
+        size, dims = batch_dims(given.whole_batch, plan.batch_dim, plan.mesh_info.size, count)
+        self.split = BatchSplit(plan.mesh_info, count, size)
         self.dims = [*dims, *[None] * len(given.rest)]
-        self._is_plain = [*[True] * len(given.batch), *given.plain]
-        self._adds_up = options.count > 1 and options.weight is None
-        self.trace, whole = self._trace_both() if options.count > 1 else (self._trace_part(), None)
+        whole = self._trace_whole() if count > 1 else None
+        if whole:
+            self.dims = [*dims, *self._dims_of_rest(whole)]
+        part, self.info = self._trace_part(whole)
 
-        arrays = zip([*given.batch, *given.rest], self.dims, self._is_plain, strict=True)
-        self.is_key = [plain and dim is None and is_key(x) for x, dim, plain in arrays]
-        results, is_new = given.separate(self.trace.is_new)
-        self.loss = len(self.trace.is_new) - 1
-        carried = enumerate(self.trace.is_new[len(results) + len(is_new) : self.loss])
-        self.targets: list[Target | None] = [
-            *[None] * len(results),
-            *given.targets(is_new),
-            *(("rest", i) if changes else None for i, changes in carried),
-        ]
-        self.totals: list[Total] = []
-        self.counts: list[Count] = []
-        self._rewrite(self._analyse(whole))
+        plain = [*[True] * len(given.batch), *given.plain]
+        arrays = zip([*given.batch, *given.rest], self.dims, plain, strict=True)
+        self.is_key = [is_plain and dim is None and is_key(x) for x, dim, is_plain in arrays]
+        self.loss = len(part.is_new) - 1
+        state = given.carry_targets(self.info, part.is_new)
+        carried = enumerate(part.is_new[len(state) : self.loss], len(weights) + len(given.batch))
+        self.targets = [*state, *(i if changes else None for i, changes in carried)]
+
+        body = self._analyze(part, whole, state)
+        self.totals = totals_of(body)
+        rewritten = self._rewrite(part, body, drop_effects=False)
+        self.trace = rewritten.only(range(self.loss + 1))
+        needed = self._totals_in(self.trace)
+        if needed and rewritten.jaxpr.effects:
+            rewritten = self._rewrite(part, body, drop_effects=True)
+        self.counts = self._plan_passes(rewritten, needed)
 
     def arguments(self) -> tuple[list[Any], list[Any]]:
-        """The arrays of one micro-batch, with the types that the user's code expects."""
+        """Returns one micro-batch's `batch` and `rest`, with the types that the user expects."""
         given = self._given
-        arrays = list(map(self.split.example, [*given.batch, *given.rest], self.dims))
+        arrays = list(map(self.split.abstract_part, [*given.batch, *given.rest], self.dims))
         return arrays[: len(given.batch)], arrays[len(given.batch) :]
 
     def extras(self) -> list[jax.ShapeDtypeStruct]:
-        """The arguments after the user's."""
+        """Returns the types of the arguments after the user's: the index, and the totals."""
         return [jax.ShapeDtypeStruct((), jnp.int32), *(x.shape for x in self.totals)]
 
-    def _function(self, weights: Any, batch: Any, rest: Any) -> tuple[list[Any], list[Any]]:
-        given, carry = self._given, self._options.carry
-        outputs, replaced = given(weights, batch, rest)
-        results, carried = given.separate(outputs)[0], rest
-        if carry:
-            out = given.result(results)
+    def _function(self, weights: Any, batch: Any, rest: Any) -> tuple[Any, OutputInfo]:
+        (outputs, replaced), info = self._given.apply(weights, batch, rest)
+        carried = rest
+        if self._carry:
+            out = info.rebuild(outputs)
             if not (isinstance(out, tuple | list) and len(out) == 2):
                 raise ValueError("microbatch_carry needs a function that returns (loss, aux).")
-            carried = given.changed_rest(rest, functools.partial(carry, out[1]))
-        loss = jnp.sum(results[0]) if results else jnp.zeros(())
-        return [*outputs, *carried, loss], [*replaced, *rest, None]
+            carried = self._given.changed_rest(rest, functools.partial(self._carry, out[1]))
+        loss = jnp.sum(outputs[0]) if info.returned else jnp.zeros(())
+        return ([*outputs, *carried, loss], [*replaced, *rest, None]), info
 
-    def _trace_part(self) -> Trace:
-        return Trace.of(self._mesh_info, self._function, self._weights, *self.arguments())
+    def _trace(self, batch: Any, rest: Any) -> tuple[Trace, OutputInfo]:
+        return trace_with_aux(
+            self._function, lambda f: Trace.of(self._mesh_info, f, self._weights, batch, rest)
+        )
 
-    def _trace_both(self) -> tuple[Trace, Trace | None]:
-        """The function on a micro-batch, and on the whole batch, if it runs on that.
-
-        The micro-batch comes last, since `Arguments` describes the last call.
-        """
-        given, rows = self._given, self.split.rows
+    def _trace_whole(self) -> Trace | None:
+        """Traces the function on the whole batch. Only a weighted mean can do without that."""
         try:
-            whole = Trace.of(
-                self._mesh_info, self._function, self._weights, given.batch, given.rest
-            )
+            return self._trace(self._given.batch, self._given.rest)[0]
         except Exception as error:
-            part = self._trace_part()  # If that fails too, the number of rows is not the cause.
-            if self._adds_up:
-                raise ValueError(
-                    f"The loss runs on a micro-batch, but not on the whole batch of {rows} rows, "
-                    "so microbatches cannot give that batch's loss. Take the number of rows from "
-                    f"the batch. {_AVERAGE_INSTEAD}"
-                ) from error
-            return part, None
-        self._find_rows(whole)
-        try:
-            return self._trace_part(), whole
-        except Exception as error:
+            if not self._is_exact:
+                return None
+            self._trace(*self.arguments())  # If that fails too, the batch's size is not the cause.
             raise ValueError(
-                f"The loss runs on the whole batch, but not on one of {self._options.count} "
+                "The loss runs on a micro-batch, but not on the whole batch of "
+                f"{self.split.batch_size} rows, so microbatches cannot give that batch's loss. "
+                f"Take the number of rows from the batch. {_AVERAGE_INSTEAD}"
+            ) from error
+
+    def _trace_part(self, whole: Trace | None) -> tuple[Trace, OutputInfo]:
+        try:
+            return self._trace(*self.arguments())
+        except Exception as error:
+            if whole is None:
+                raise
+            raise ValueError(
+                f"The loss runs on the whole batch, but not on one of {self.split.count} "
                 f"microbatches: {error}\nTake the number of rows from the batch, and put every "
                 "array with rows into the batch, as a tuple or a dict."
             ) from error
 
-    def _find_rows(self, whole: Trace) -> None:
-        first = len(self._weights)
-        known = {first + i: dim for i, dim in enumerate(self.dims) if dim is not None}
-        finder = RowFinder(whole.jaxpr, whole.closure, first, known)
+    def _dims_of_rest(self, whole: Trace) -> list[int | None]:
+        """Finds the batch dimension of each array beside the batch that has one, as labels do."""
+        given, first = self._given, len(self._weights)
+        known = {i: dim for i, dim in enumerate(self.dims, first) if dim is not None}
+        finder = BatchDimFinder(whole.jaxpr, whole.closure, first, known)
         if found := leaf_types(finder.closed_over()):
             raise ValueError(
                 f"The loss closes over an array of {found[0]} that has an entry for "
                 "each row, and microbatches cannot split it. Pass it as an argument."
             )
-        carried = [False] * len(self._given.batch) + whole.is_new[-1 - len(self._given.rest) : -1]
-        for i, is_plain in enumerate(self._is_plain):
-            if is_plain and self.dims[i] is None and not carried[i]:
-                self.dims[i] = finder.batch_dim_of(first + i)
+        carried = whole.is_new[-1 - len(given.rest) : -1]
+        arrays = enumerate(zip(given.plain, carried, strict=True), first + len(given.batch))
+        return [finder.batch_dim(i) if plain and not new else None for i, (plain, new) in arrays]
 
-    def _analyse(self, whole: Trace | None) -> Body:
-        state = len(self.targets) - len(self._given.rest)
+    def _analyze(self, part: Trace, whole: Trace | None, state: Sequence[int | None]) -> Body:
+        """Analyses the micro-batch's trace, and raises if it cannot give the whole batch's loss."""
+        first = len(self._weights)
 
-        def own(target: Target) -> Trait:
-            """NNX counts its draws. What `microbatch_carry` returns need not have changed."""
-            return Trait.ARGUMENTS | (Trait.OWN if target in self.targets[:state] else Trait.NONE)
+        def argument(i: int) -> AbstractValue:
+            if i >= first and self.dims[i - first] is not None:
+                return AbstractValue(Kind.BATCHED, Taint.ARGUMENTS | Taint.BATCH)
+            taints = Taint.ARGUMENTS | Taint.WEIGHTS if i < first else Taint.ARGUMENTS
+            # NNX counts its draws. What `microbatch_carry` returns need not have changed.
+            varies = i in state or (i >= first and self.is_key[i - first])
+            return AbstractValue(taints=taints | Taint.VARYING if varies else taints)
 
-        facts = [
-            Fact(traits=Trait.WEIGHTS | own(("weights", i))) for i in range(len(self._weights))
-        ]
-        pairs = enumerate(zip(self.dims, self.is_key, strict=True), -len(self._given.batch))
-        for i, (dim, is_folded) in pairs:
-            if dim is not None:
-                facts.append(Fact(Kind.ROWS, Trait.ARGUMENTS | Trait.BATCH))
-            else:
-                facts.append(
-                    Fact(traits=own(("rest", i)) | (Trait.OWN if is_folded else Trait.NONE))
-                )
-        analysis = Analysis(self.split, self._adds_up)
-        scope = Scope.of(self.trace.jaxpr, self.trace.closure)
-        theirs = Scope.of(whole.jaxpr, whole.closure) if whole else None
-        body = analysis.walk(scope, theirs, facts, last_only=True)
+        ours = BoundJaxpr.of(part.jaxpr, part.closure)
+        theirs = BoundJaxpr.of(whole.jaxpr, whole.closure) if whole else None
+        inputs = list(map(argument, range(len(ours.inputs))))
+        body = Analysis(self.split, self._is_exact).walk(ours, theirs, inputs, last_only=True)
         loss = body.outputs[-1]
-        if self._adds_up and (loss.kind > Kind.SUM or loss.traits & REFUSED):
-            raise _unreadable(_through(loss.cause))
-        return body
+        if not self._is_exact or (loss.kind <= Kind.SUM and not loss.taints & REFUSED):
+            return body
+        if loss.cause is None:
+            raise _unsupported("its operations change with the number of rows")
+        name, line = loss.cause.params.get("name", loss.cause.primitive.name), user_line(loss.cause)
+        raise _unsupported(f"it goes through {name}{line and f' at {line}'}")
 
-    def _rewrite(self, body: Body) -> None:
-        use, self.totals = body.outputs[-1].use_as(Kind.SUM), totals_of(body)
+    def _rewrite(self, part: Trace, body: Body, *, drop_effects: bool) -> Trace:
+        """Traces the rewritten function. After the loss, it returns its part in each total."""
 
-        def f(is_quiet: bool, weights: Any, batch: Any, rest: Any, extras: Any) -> list[Any]:
-            rewrite = Rewrite(self.split, extras[0], iter(extras[1:]), is_quiet)
+        def f(weights: Any, batch: Any, rest: Any, extras: Any) -> list[Any]:
+            rewrite = Rewrite(self.split, extras[0], iter(extras[1:]), drop_effects)
             *outputs, loss = rewrite.run(body, list(map(Value, [*weights, *batch, *rest])))
-            part = rewrite.used(loss, use) if self._adds_up else loss.local
-            return [*(x.local for x in outputs), part, *rewrite.parts]
+            use = body.outputs[-1].use_as(Kind.SUM)
+            term = rewrite.used(loss, use) if self._is_exact else loss.local
+            return [*(x.local for x in outputs), term, *rewrite.parts]
 
-        def traced(is_quiet: bool) -> Trace:
-            arguments = self._weights, *self.arguments(), self.extras()
-            return self.trace.rewritten(self._mesh_info, functools.partial(f, is_quiet), *arguments)
-
-        loud = traced(False)
-        main = loud.only(range(self.loss + 1))
-        if needed := self._totals_in(main):
-            self._plan_counts(traced(True) if loud.jaxpr.effects else loud, needed)
-        self.trace = main
+        return part.rewritten(self._mesh_info, f, self._weights, *self.arguments(), self.extras())
 
     def _totals_in(self, trace: Trace) -> set[int]:
         first = len(self._weights) + len(self.dims) + 1
         return {i - first for i in trace.used_arguments() if i >= first}
 
-    def _plan_counts(self, trace: Trace, wanted: set[int]) -> None:
-        """A total that needs another, as a variance needs the mean, comes in a later pass."""
+    def _plan_passes(self, trace: Trace, wanted: set[int]) -> list[CountingPass]:
+        """Orders the passes. A total that needs another, as a variance the mean, comes later."""
         needs: dict[int, set[int]] = {}
         while missing := wanted.union(*needs.values()) - needs.keys():
-            needs |= {i: self._totals_in(self._count(trace, [i]).trace) for i in missing}
+            needs |= {i: self._totals_in(self._counting_pass(trace, [i]).trace) for i in missing}
+        passes = []
         while needs:
             ready = sorted(i for i, others in needs.items() if others.isdisjoint(needs))
             if not ready:
-                raise _unreadable("a count in it depends on itself, through a loop or state")
-            self.counts.append(self._count(trace, ready))
+                raise _unsupported("a count in it depends on itself, through a loop or state")
+            passes.append(self._counting_pass(trace, ready))
             needs = {i: others for i, others in needs.items() if i not in ready}
+        return passes
 
-    def _count(self, trace: Trace, totals: Sequence[int]) -> Count:
-        """It also computes the state that those depend on, such as the count of an NNX stream."""
+    def _counting_pass(self, trace: Trace, totals: Sequence[int]) -> CountingPass:
+        """Prunes a trace to some totals and the state they depend on, such as NNX's RNG counts."""
         parts = {i: self.loss + 1 + i for i in totals}
-        results, first = set(parts.values()), len(self._weights) + len(self._given.batch)
+        results = set(parts.values())
         while True:
-            count = trace.only(list(results))
-            used = count.used_arguments()
-            if min(used, default=first) < len(self._weights):
-                raise _unreadable("a count in it cannot be taken without the parameters")
-            read = [("rest", i - first) for i in used]
-            state = {i for i, target in enumerate(self.targets) if target in read}
+            pruned = trace.only(list(results))
+            used = pruned.used_arguments()
+            if any(i < len(self._weights) for i in used):
+                raise _unsupported("a count in it cannot be taken without the parameters")
+            state = {i for i, target in enumerate(self.targets) if target in used}
             if state <= results:
-                return Count(count, parts)
+                return CountingPass(pruned, parts)
             results |= state
 
 
-def _through(eqn: core.JaxprEqn | None) -> str:
-    if eqn is None:
-        return "its operations change with the number of rows"
-    place = source_info_util.summarize(eqn.source_info)
-    return f"it goes through {eqn.params.get('name', eqn.primitive.name)}{place and f' at {place}'}"
-
-
-def _unreadable(cause: str) -> ValueError:
+def _unsupported(cause: str) -> ValueError:
     return ValueError(
         f"microbatches cannot give the whole batch's loss, since {cause}. That takes sums over the "
         "rows, each scaled by constants or by counts that the parameters do not affect, and no "
-        "rows that are taken by their place in the batch. "
-        f"{_AVERAGE_INSTEAD}"
+        f"rows that are taken by their place in the batch. {_AVERAGE_INSTEAD}"
     )
