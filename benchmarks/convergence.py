@@ -47,13 +47,13 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def standard_library() -> str:
-    """Code, comments and docstrings: four times the text that the default run reads."""
+    """Returns the standard library's source: four times the text that the default run reads."""
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     return "\n".join(module.read_text("utf-8") for module in modules)
 
 
 def read(path: Path, conditions: dict[str, Any]) -> dict[str, Any]:
-    """A finished run, which must have been made as this one would be."""
+    """Reads a finished run, and raises unless it was made under these conditions."""
     try:
         run = json.loads(path.read_bytes())
         made_with = {name: run["conditions"][name] for name in conditions}

@@ -18,13 +18,13 @@ from recipes import RECIPES
 
 
 def plan_of(row: dict[str, Any], mesh: jax.sharding.Mesh) -> zpp.Zero:
-    """The plan that a row of the estimate stands for."""
+    """Returns the plan that a row of the estimate stands for."""
     options = {name: row[name] for name in ("stage", "secondary_partition", "accumulate_in_node")}
     return RECIPES[row["recipe"]].plan(mesh, **options)
 
 
 def compiled_bytes(zero: zpp.Zero, recipe: str, model: GPT, microbatches: int) -> tuple[int, float]:
-    """One device's masters and optimizer state, and what enters a node in a step."""
+    """Returns the bytes of one device's masters and optimizer state, and of a node's traffic."""
     tx, gradient = zero.shard_optimizer(OPTIMIZER), zero.value_and_grad
     (params, state), tokens = arguments(zero, model, microbatches)
     copy = jax.eval_shape(lambda params: RECIPES[recipe].copy(zero, params), params)
@@ -65,7 +65,8 @@ def main() -> None:
     command = [sys.executable, "-m", "zeropp_jax", "estimate", "--json"]
     command += [f"--params={size_of(model)}", f"--microbatches={args.microbatches}"]
     command += [f"--nodes={args.nodes}", f"--devices-per-node={args.local_size}"]
-    command += [f"--tied-params={model.vocabulary * model.width}"] * args.tied
+    if args.tied:
+        command.append(f"--tied-params={model.vocabulary * model.width}")
     print(f"{size_of(model):,} parameters, {mesh.size} CPU devices, JAX {jax.__version__}\n")
     print("| Stage | hpZ | Node sums | Recipe | Error in state bytes | In cross-node bytes |")
     print("|---|---|---|---|---|---|")

@@ -22,7 +22,7 @@ import numpy as np
 ROOT = Path(__file__).resolve().parents[1]
 RECIPES = "default", "int4-differences"  # Between them, they use every kernel.
 STAGE_SECONDS = 400
-# Of a loss. A tie that rounds the other way changes later steps as another seed's noise would.
+# Relative, of a loss. One value that rounds the other way changes later steps as a new seed would.
 TOLERANCE = 0.03
 _DESCRIBE = (
     "import jax; x = jax.devices()[0]; print(x.platform, f'{x.device_kind}, JAX {jax.__version__}')"
@@ -40,7 +40,7 @@ class Result:
 
 
 def python(*arguments: str) -> subprocess.CompletedProcess[str]:
-    """A process of its own, which finds the package here and takes GPU memory as it needs it."""
+    """Runs Python in a process that imports this checkout and takes GPU memory on demand."""
     folders = [str(ROOT), str(ROOT / "benchmarks"), os.environ.get("PYTHONPATH")]
     path = os.pathsep.join(filter(None, folders))
     variables = os.environ | {"PYTHONPATH": path, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -54,8 +54,9 @@ def python(*arguments: str) -> subprocess.CompletedProcess[str]:
 
 
 def stage(title: str, command: str) -> Result:
+    """Runs a Python command line, and returns its output as a result."""
     start, done = time.monotonic(), python(*shlex.split(command))
-    errors = f"\n```\n{done.stderr[-4000:]}\n```" * bool(done.returncode)
+    errors = f"\n```\n{done.stderr[-4000:]}\n```" if done.returncode else ""
     heading = f"`python {command}`, {time.monotonic() - start:.0f} s"
     return Result(title, done.returncode == 0, f"{heading}\n\n{done.stdout}{errors}")
 
@@ -90,7 +91,8 @@ def example(recipe: str, has_gpu: bool) -> Result:
         lines.append(f"| {i + 1} | {got[i]:.4f} | {want[i]:.4f} |")
     lines.append(f"\nThe losses differ by at most {gap:.2%} at any step.")
     lines += re.findall(r"^Codec calls: .*", first.stdout, re.M)  # The emulator's count.
-    lines += ["The kernels were not used."] * (not used)
+    if not used:
+        lines.append("The kernels were not used.")
     return Result(title, used and gap < TOLERANCE and got[-1] < got[0], "\n".join(lines))
 
 
@@ -128,7 +130,8 @@ def main() -> None:
         record(f"# {'GPU check' if has_gpu else 'A rehearsal: JAX finds no GPU'}\n\n{device}\n")
         for result in results(has_gpu):
             record(result)
-            failed += [result.title] * (not result.passed)
+            if not result.passed:
+                failed.append(result.title)
         verdict = f"Failed: {'; '.join(failed)}." if failed else "Every stage passed."
         record(f"## Verdict\n\n{verdict} That took {time.monotonic() - start:.0f} s.")
     sys.exit(bool(failed))

@@ -1,4 +1,4 @@
-"""The error of each qgZ recipe on a pretrained GPT-2's gradients, summed by `zpp.collectives`.
+"""Measures each qgZ codec's error on a pretrained GPT-2's gradients, in a reduce-scatter.
 
 Each of 2 x 4 simulated devices has the gradient of its own rows of text. It needs the gpt2-example
 extra, and downloads the model.
@@ -15,6 +15,7 @@ import numpy as np
 from flax import nnx
 from tokenizers import Tokenizer
 
+import lib  # noqa: F401 (It puts the examples on the path.)
 import zeropp_jax as zpp
 
 import corpus
@@ -30,7 +31,7 @@ CODECS = {
 
 
 def gpt2_gradients(name: str) -> dict[str, np.ndarray]:
-    """For four matrices from different depths, each device's term."""
+    """Returns each device's gradient of four matrices from different depths."""
     folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=FILES))
     model = load(zpp.Zero(zpp.make_mesh(devices=jax.devices()[:1])), folder, CONTEXT)
     text = Tokenizer.from_file(folder / "tokenizer.json").compile().encode(corpus.read_text(None))
@@ -50,14 +51,14 @@ def gpt2_gradients(name: str) -> dict[str, np.ndarray]:
 
 
 def gaussian_gradients() -> np.ndarray:
-    """Columns whose scales are log-normal, with a factor of e for one standard deviation."""
+    """Returns Gaussian gradients whose columns have log-normal scales."""
     rng = np.random.default_rng(0)
     terms = rng.standard_normal((NODES * LOCAL_SIZE, 256, 1024)) * rng.lognormal(size=1024)
     return terms.astype(np.float32)
 
 
 def error(terms: np.ndarray, codecs: Any) -> float:
-    """Of the sum, relative to NumPy's, in the L2 norm."""
+    """Returns the relative L2 error of the reduce-scattered sum, against NumPy's."""
     scatter = functools.partial(zpp.collectives.reduce_scatter, codecs=codecs)
     mesh = zpp.make_mesh(LOCAL_SIZE, jax.devices()[: NODES * LOCAL_SIZE])
     summed = jax.shard_map(scatter, mesh=mesh, in_specs=jax.P(AXES), out_specs=jax.P(AXES))

@@ -1,4 +1,4 @@
-"""For each kind of model: how far gradients are from one device's, and what ZeRO++ sends."""
+"""Measures for each kind of model its gradients' error, and the bytes that ZeRO++ sends."""
 
 import argparse
 from typing import Any
@@ -16,7 +16,7 @@ WIDTH, SMALL_WIDTH = 1024, 32
 
 
 def gradient_error(name: str, mesh: jax.sharding.Mesh) -> float:
-    """The largest relative L2 error of the loss or of any leaf's gradient, with no codec."""
+    """Returns the largest relative L2 error of the loss or a leaf's gradient, with no codec."""
     case = MODELS[name](SMALL_WIDTH)
     zero = zpp.Zero(mesh, secondary_partition=True, min_shard_size=64, strict=True)
     params = jax.jit(case.init)()
@@ -33,7 +33,7 @@ def gradient_error(name: str, mesh: jax.sharding.Mesh) -> float:
 
 
 def cross_node_bits(name: str, mesh: jax.sharding.Mesh, width: int = WIDTH) -> tuple[float, float]:
-    """Bits a parameter in the compiled step: all of them, and those that are not the plan's own."""
+    """Returns the compiled step's cross-node bits a parameter: all, and those of activations."""
     case = MODELS[name](width)
     zero = zpp.Zero.plus_plus(mesh, compute_dtype=jnp.bfloat16, strict=True)
     params = zero.abstract(jax.eval_shape(case.init))

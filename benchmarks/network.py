@@ -1,13 +1,12 @@
 """Times a GPT's training step over a slow link, and counts the bytes that cross it.
 
-Each node is a process with CPU devices, in a network namespace of its own. The plans take turns,
+Each node is a process with CPU devices, in a network namespace of its own. The plans alternate
 step by step, so that all of them meet the same noise. It needs Linux and iproute2.
 """
 
 import argparse
 import contextlib
 import importlib.metadata
-import importlib.util
 import json
 import os
 import select
@@ -52,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 class Job:
-    """A worker on each host of a network. They end with it, or when this process does."""
+    """A worker on each host of a network. The workers end on `close`, or when this process does."""
 
     def __init__(self, network: namespaces.Network, args: argparse.Namespace) -> None:
         self._network = network
@@ -61,6 +60,8 @@ class Job:
             {x: getattr(args, x) for x in ("width", "layers", "rows", "microbatches")}
         )
         inherited = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+        path = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+        inherited["PYTHONPATH"] = os.pathsep.join(path)  # So that the workers find `lib`.
         for rank in range(len(network.addresses)):
             variables = dict(
                 JAX_PLATFORMS="cpu",
@@ -71,8 +72,7 @@ class Job:
             )
             self._workers.append(
                 subprocess.Popen(
-                    [*network.on(rank), sys.executable, "-m", "lib.network_worker", model],
-                    cwd=Path(__file__).parent,
+                    [*network.on(rank), sys.executable, "-Pm", "lib.network_worker", model],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     text=True,
@@ -88,7 +88,7 @@ class Job:
             worker.stdout.close()
 
     def step(self, plan: str) -> dict[str, Any]:
-        """Runs a step: the slowest node's time, and the mean of the bytes that enter a node."""
+        """Runs a step, and returns the slowest node's time and the mean bytes into a node."""
         hosts = range(len(self._workers))
         before = sum(map(self._network.received, hosts))
         for worker in self._workers:
@@ -105,6 +105,7 @@ class Job:
 
 
 def measure(nodes: int, args: argparse.Namespace) -> list[Result]:
+    """Times every plan at every rate limit, on this many nodes."""
     steps: dict[str, dict[int | None, list[dict[str, Any]]]] = {plan: {} for plan in args.plans}
     with namespaces.Network(nodes) as network, contextlib.closing(Job(network, args)) as job:
         print(f"{nodes} nodes: compiling", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""How much device memory offloading AdamW frees in a GPT's step.
+"""Measures how much device memory offloading AdamW frees in a GPT's step.
 
 By default that is read from the step as compiled for H100s. With `--run` it is measured on this
 machine's first device, with the step's time.
@@ -35,7 +35,7 @@ def jit_step(zero: zpp.Zero, loss: Any, tx: Any) -> Any:
 def compile_step(
     zero: zpp.Zero, loss: Any, params: Any, batch: Any, tx: Any, *, offload: bool
 ) -> jax.stages.Compiled:
-    """`tx` is sharded already, and `offload` says whether it keeps its state on the host."""
+    """Compiles a step with the sharded optimizer `tx`, whose state is on the host if `offload`."""
 
     def pinned(x: Any) -> Any:
         return x.update(sharding=h100.Pinned(zero.mesh, x.sharding.spec)) if x.ndim else x
@@ -48,7 +48,7 @@ def compile_step(
 
 
 def train(model: GPT, *, offload: bool) -> tuple[list[float], float]:
-    """The losses of a few steps on one device, and their median seconds."""
+    """Trains a few steps on one device, and returns their losses and their median time."""
     zero = zpp.Zero.plus_plus(zpp.make_mesh(devices=jax.devices()[:1]), compute_dtype=jnp.bfloat16)
     tokens = np.random.default_rng(0).integers(0, model.vocabulary, (1, model.context + 1))
     params = zero.init(model.init, jax.random.key(0), tokens[:, 1:])

@@ -1,4 +1,4 @@
-"""Times a ZeRO++ step on one device, where nothing has to travel, beside plain `jit`.
+"""Times a ZeRO++ step on one device, where nothing is communicated, beside plain `jit`.
 
 With `--force-codecs` it also times that step with every codec at work, on each back end. One device
 then encodes the whole model, where each of many would encode only its shard of the weights.
@@ -37,7 +37,7 @@ def main() -> None:
     model = GPT(256, args.context, args.width, args.layers, args.width // 64, remat=True)
     plans = {"ZeRO++": zero}
     backends: list[pk.Implementation] = [pk.default_implementation(device), "xla"]
-    for backend in backends * args.force_codecs:
+    for backend in backends if args.force_codecs else []:
         plans[f"Codecs forced, on {backend}"] = dataclasses.replace(
             zero, force_codecs=True, implementation=backend
         )
@@ -50,11 +50,12 @@ def main() -> None:
     state = params, zero.shard_optimizer(steps.OPTIMIZER).init(params)
 
     seconds: dict[str, list[float]] = {name: [] for name in programs}
-    for turn in range(args.repeats + 1):
-        for name in sorted(programs, reverse=bool(turn % 2)):
+    for repeat in range(args.repeats + 1):
+        for name in sorted(programs, reverse=bool(repeat % 2)):
             start = time.perf_counter()
             state, _ = jax.block_until_ready(programs[name](state, tokens))
-            seconds[name] += [time.perf_counter() - start] * (turn > 0)
+            if repeat > 0:  # The first is a warm-up.
+                seconds[name].append(time.perf_counter() - start)
 
     count = sum(x.size for x in jax.tree.leaves(state[0]))
     print(f"One {device.device_kind}, JAX {jax.__version__}, {count:,} parameters,", end=" ")

@@ -107,7 +107,7 @@ def memory(_: GPT) -> Iterator[Row]:
 
 
 def scaling(model: GPT) -> Iterator[Row]:
-    """The target is on the program's size alone, since times vary from run to run."""
+    """Yields compile times and program sizes. Only the size has a target, since times vary."""
     sizes = []
     for nodes, layers in (2, 8), (2, 32), (2, 128), (8, 8), (32, 8):
         jax.clear_caches()

@@ -22,7 +22,7 @@ def step(
     copy: Any,
     tokens: jax.Array,
 ) -> Any:
-    """The loss, the gradients and, if there is a weight copy, its refresh."""
+    """Computes the loss and the gradients, and refreshes the weight copy if there is one."""
     gradient = zero.value_and_grad(model.loss, microbatches=microbatches)
     out = gradient(params, tokens, weight_copy=copy)
     return out, copy and zero.refresh_weight_copy(copy, params, bits)

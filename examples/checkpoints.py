@@ -52,7 +52,7 @@ class Checkpoints:
         self._rng.bit_generator.state = run["data"]
 
     def restore(self, params: optax.Params, opt_state: optax.OptState) -> tuple[Any, Any]:
-        """The latest state, sharded as these abstract trees say, whichever mesh saved it."""
+        """Reads the latest state, sharded as these abstract trees say, whichever mesh saved it."""
         targets = ocp.args.Composite(
             params=ocp.args.StandardRestore(params), opt_state=ocp.args.StandardRestore(opt_state)
         )
@@ -78,7 +78,7 @@ class Checkpoints:
         self._manager.save(step, args=items, force=True)
 
     def preempted(self, step: int) -> bool:
-        """Whether to save and stop, after SIGTERM to any process. All get yes at the same step."""
+        """Returns whether any process has had SIGTERM. All get true at the same step."""
         return self._warned or self._manager.reached_preemption(step)
 
     def close(self) -> None:

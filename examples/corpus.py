@@ -10,7 +10,7 @@ import numpy as np
 
 
 def read_text(path: Path | None) -> str:
-    """The text in a file, or else the language reference that Python's `help()` shows."""
+    """Returns a file's text, or else the language reference that Python's `help()` shows."""
     if path is None:
         # Topics quote each other. Without the repeats, held-out text really is unseen.
         return "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
@@ -29,7 +29,7 @@ def read_text(path: Path | None) -> str:
 
 
 def split(ids: Iterable[int], length: int) -> tuple[np.ndarray, np.ndarray]:
-    """The first 95% of a text's tokens to train on, and the rest to validate on."""
+    """Splits a text's tokens into the first 95% to train on, and the rest to validate on."""
     tokens = np.fromiter(ids, np.int32)
     held_out = len(tokens) // 20
     if held_out < length:
@@ -43,7 +43,7 @@ def split(ids: Iterable[int], length: int) -> tuple[np.ndarray, np.ndarray]:
 def batches(
     tokens: np.ndarray, rows: int, length: int, seed: int | np.random.Generator
 ) -> Iterator[np.ndarray]:
-    """Endless batches of windows at random offsets. A generator's state is the position in them."""
+    """Yields batches of windows at random offsets. A generator's state is the position in them."""
     rng = np.random.default_rng(seed)
     windows = np.lib.stride_tricks.sliding_window_view(tokens, length)
     while True:

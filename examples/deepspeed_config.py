@@ -13,7 +13,7 @@ import zeropp_jax as zpp
 def load(
     args: argparse.Namespace, mesh: jax.sharding.Mesh, schedule: optax.Schedule
 ) -> "zpp.DeepSpeedConfig":
-    """A config without an optimizer gets AdamW, and one without a scheduler too gets `schedule`."""
+    """Loads a config, with AdamW if it has no optimizer, and `schedule` if no scheduler either."""
     auto: dict[str, Any] = {
         "train_batch_size": args.batch_size,
         "train_micro_batch_size_per_gpu": None,

@@ -51,6 +51,6 @@ class GPT(nn.Module):
 
     @nn.nowrap
     def loss(self, params: optax.Params, tokens: jax.Array) -> jax.Array:
-        """The mean cross-entropy of predicting each token from those before it."""
+        """Returns the mean cross-entropy of predicting each token from those before it."""
         logits = jnp.asarray(self.apply(params, tokens[:, :-1]), jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()

@@ -14,7 +14,7 @@ UNUSED_TENSORS = "*.attn.bias", "*.attn.masked_bias", "lm_head.weight"
 
 
 def tensor_name(path: str) -> str:
-    """The name that a leaf has in a checkpoint, such as `h.0.ln_1.weight` for `h/0/ln_1/scale`."""
+    """Returns a leaf's name in a checkpoint, such as `h.0.ln_1.weight` for `h/0/ln_1/scale`."""
     return re.sub("(kernel|scale|embedding)$", "weight", path.replace("/", "."))
 
 
@@ -69,7 +69,7 @@ class GPT2(nnx.Module):
         return jnp.matmul(features, self.wte.embedding[...].T, preferred_element_type=jnp.float32)
 
     def loss(self, tokens: jax.Array) -> jax.Array:
-        """The mean cross-entropy of predicting each token from those before it."""
+        """Returns the mean cross-entropy of predicting each token from those before it."""
         logits = self.logits(self.features(tokens[:, :-1]))
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 

@@ -18,19 +18,24 @@ def positive(text: str) -> int:
 
 
 def say(text: object) -> None:
+    """Prints on the first process only."""
     if jax.process_index() == 0:
         encoding = sys.stdout.encoding
         print(str(text).encode(encoding, errors="replace").decode(encoding), flush=True)
 
 
 def own_rows(batch: np.ndarray) -> np.ndarray:
-    """Every process draws the same batch, so that the data does not depend on the mesh."""
+    """Returns this process's part of a batch.
+
+    Every process draws the same batch, so that the data does not depend on the mesh.
+    """
     if len(batch) % jax.process_count():
         raise ValueError(f"{jax.process_count()} processes cannot share {len(batch)} rows equally.")
     return np.split(batch, jax.process_count())[jax.process_index()]
 
 
 def find_mesh(local_size: int | None) -> jax.sharding.Mesh:
+    """Joins the job and returns its mesh. Alone on a CPU, it simulates 2 x 4 devices."""
     zpp.initialize()
     make_up = not jax.distributed.is_initialized() and "JAX_NUM_CPU_DEVICES" not in os.environ
     if make_up:
@@ -39,7 +44,8 @@ def find_mesh(local_size: int | None) -> jax.sharding.Mesh:
     mesh = zpp.make_mesh(local_size or (4 if simulated and make_up else None))
     kind = "simulated CPU" if simulated else jax.devices()[0].device_kind
     shape = " x ".join(map(str, mesh.devices.shape))
-    say(f"{'No accelerator found. ' * simulated}Training on {shape} {kind} devices.\n")
+    note = "No accelerator found. " if simulated else ""
+    say(f"{note}Training on {shape} {kind} devices.\n")
     return mesh
 
 

@@ -39,7 +39,7 @@ def parse_arguments() -> argparse.Namespace:
         help="take the plan, the optimizer and the batch from it; these options fill in its 'auto'",
     )
     add("--ignore", action="append", default=[], metavar="KEY", help="of that file; repeatable")
-    add("--force-codecs", action="store_true", help="quantize even where nothing has to travel")
+    add("--force-codecs", action="store_true", help="quantize even where nothing is sent")
     add("--implementation", help="of the codecs, such as xla (default: by the device)")
     add("--local-size", type=positive, help="devices in a node (default: those of a host)")
     add("--steps", type=positive, default=500, help="default: %(default)s")

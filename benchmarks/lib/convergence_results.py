@@ -15,17 +15,19 @@ Runs = dict[str, list[dict[str, Any]]]  # For each recipe, a run for each seed.
 
 
 def paired_gaps(runs: Runs, name: str, other: str) -> np.ndarray:
-    """For each seed, by how many percent a recipe's validation loss is above another's."""
+    """Returns for each seed by how many percent one recipe's loss is above another's."""
     ours, theirs = (np.array([run["validation"] for run in runs[x]]) for x in (name, other))
     return 100 * (ours / theirs - 1)
 
 
 def half_width(gaps: Sequence[float] | np.ndarray) -> float:
-    """Of the mean's 95% confidence interval, by Student's t. One seed gives none."""
+    """Returns half the mean's 95% confidence interval, by Student's t. One seed gives none."""
     return stats.t.ppf(0.975, len(gaps) - 1) * stats.sem(gaps) if len(gaps) > 1 else np.inf
 
 
 def table(runs: Runs) -> str:
+    """Returns each recipe's traffic and final loss, as Markdown."""
+
     def gap(name: str, other: str) -> str:
         if name == other or other not in runs:
             return ""
@@ -51,7 +53,7 @@ def table(runs: Runs) -> str:
 
 
 def plot(runs: Runs, path: Path) -> None:
-    """Training loss against the bytes sent so far, and the final gaps against all that was sent."""
+    """Plots the training loss against the bytes sent so far, and the final gaps against all."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9.2, 3.8), layout="constrained")

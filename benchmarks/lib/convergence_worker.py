@@ -21,7 +21,7 @@ HEAD_SIZE, LOGGED_EVERY, VALIDATION_ROWS = 32, 50, 256
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """All but the text, the recipe and the seed that a run depends on."""
+    """What a run depends on, beside its text, its recipe and its seed."""
 
     nodes: int = 2
     local_size: int = 2

@@ -47,7 +47,7 @@ gpu_device_info {
 
 
 def missing() -> str | None:
-    """Why this installation cannot compile Mosaic kernels for an H100, if it cannot."""
+    """Returns why this installation cannot compile Mosaic kernels for an H100, if it cannot."""
     if jax.__version_info__ < (0, 11):
         return f"compiling Mosaic kernels needs JAX 0.11 or later, not {jax.__version__}"
     if importlib.util.find_spec("jax_cuda13_plugin") is None:
@@ -63,7 +63,7 @@ def compile_only() -> None:
 
 
 def devices(nodes: int, local_size: int, capability: tuple[int, int] = (9, 0)) -> list[Any]:
-    """With another compute capability they stand for other cards. Use those under `targeting`."""
+    """Returns GPUs to compile for. Use those of another compute capability under `targeting`."""
     major, minor = capability
     card = _CARD.replace("major: 9 feature", f"major: {major} minor: {minor} feature")
     if capability != (9, 0):
@@ -77,10 +77,7 @@ def devices(nodes: int, local_size: int, capability: tuple[int, int] = (9, 0)) -
 
 
 def targeting(capability: tuple[int, int]) -> AbstractContextManager[object]:
-    """Mosaic asks a real card for its capability, and takes one that is absent for an H100.
-
-    It compiles for only one capability in a process.
-    """
+    """Makes Mosaic compile for this compute capability. Without a card it assumes an H100."""
     return mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", return_value=capability)
 
 

@@ -17,6 +17,8 @@ _CALLED = re.compile(r"(?:calls|body|to_apply|true_computation|false_computation
 
 @dataclasses.dataclass(frozen=True)
 class Collective:
+    """One collective of a compiled program, and the bytes that it brings into a node."""
+
     kind: str
     name: str  # The JAX operation that it came from.
     times: int  # Per step.
@@ -45,19 +47,19 @@ class Module:
         self.entry = next(name for entry, name, _ in bodies if entry)
 
     def walk(self, line: str, times: int = 1) -> Iterator[tuple[str, int]]:
-        """An instruction and all that it calls, each with how often it runs."""
+        """Yields an instruction and all that it calls, each with how often it runs."""
         yield line, times
         for name in called(line):
             for inner in self.lines[name]:
-                yield from self.walk(inner, times * self.turns(line))
+                yield from self.walk(inner, times * self.trip_count(line))
 
-    def turns(self, line: str) -> int:
-        """How often an instruction runs what it calls."""
+    def trip_count(self, line: str) -> int:
+        """Returns how often an instruction runs the computations that it calls."""
         if " while(" not in line:
             return 1
         if known := re.search(r'known_trip_count":\{"n":"(\d+)', line):
             return int(known[1])
-        # A scan from which XLA has taken a turn: its counter runs from one constant up to another.
+        # A scan from which XLA has peeled an iteration: its counter runs between two constants.
         condition = self.lines[re.findall(r"condition=%([\w.-]+)", line)[0]]
         test = "".join(inner for x in condition for inner, _ in self.walk(x))
         (stop,), start = re.findall(r" constant\((\d+)\)", test), line
@@ -69,7 +71,7 @@ class Module:
         return int(stop) - int(re.findall(r" constant\((\d+)\)", start)[0])
 
     def collectives(self, line: str) -> list[Collective]:
-        """Those that an instruction starts, by itself or in what it calls."""
+        """Returns the collectives that an instruction starts, itself or in what it calls."""
         return [
             _measure(match, inner, times, self._devices, self._local_size, self._rings)
             for inner, times in self.walk(line)
@@ -78,7 +80,7 @@ class Module:
 
 
 def called(line: str) -> list[str]:
-    """The computations that an instruction runs, in a step whose weight copy needs no healing."""
+    """Returns the computations that an instruction calls, if no weight copy needs healing."""
     if re.search(r"-(done|update)\(| while\(.*copy_healing", line):
         return []
     branches = re.findall(r"branch_computations=\{(.*?)\}", line)
@@ -86,30 +88,30 @@ def called(line: str) -> list[str]:
 
 
 def arrays(text: str) -> list[tuple[float, list[int]]]:
-    """The bytes an element and the shape of each array in a type."""
+    """Returns the element size and the shape of each array in an HLO type."""
     return [(int(bits or 8) / 8, _numbers(shape)) for bits, shape in _ARRAY.findall(text)]
 
 
 def collectives(compiled: jax.stages.Compiled, local_size: int) -> list[Collective]:
-    """Each collective of a program whose devices are numbered node by node."""
+    """Returns the collectives of a program whose devices are numbered node by node."""
     module = Module(compiled, local_size)
     return [found for line in module.lines[module.entry] for found in module.collectives(line)]
 
 
 def bits_per_parameter(found: Sequence[Collective], parameters: int, nodes: int) -> float:
-    """The bits that enter one node in a step, over P (N - 1) / N."""
+    """Returns the bits that enter a node in a step, per parameter that other nodes own."""
     return 8 * sum(c.cross_node for c in found) / (parameters * (nodes - 1) / nodes)
 
 
 def temporary_bytes(compiled: jax.stages.Compiled) -> int:
-    """What a device needs beside the program's arguments and results."""
+    """Returns the memory that a device needs beside the program's arguments and results."""
     memory = compiled.memory_analysis()
     assert memory is not None
     return memory.temp_size_in_bytes
 
 
 def peak_bytes(compiled: jax.stages.Compiled) -> int:
-    """All that a device holds for the program. A donated argument counts once."""
+    """Returns all that a device holds for the program. A donated argument counts once."""
     memory = compiled.memory_analysis()
     assert memory is not None
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes

@@ -48,7 +48,7 @@ class Schedule:
         self._types = {x.name: x.type for body in self._bodies.values() for x in body}
 
     def transfers(self) -> list[Transfer]:
-        """Every collective. A synchronous one is not hidden."""
+        """Lists every collective. A synchronous one never counts as hidden."""
         return [
             Transfer(_repeated(collective, times), hidden)
             for name, times in self._sequences(self._module.entry, 1)
@@ -56,12 +56,12 @@ class Schedule:
         ]
 
     def hidden_share(self, link: str) -> float:
-        """Of the bytes on `link`, which is "cross_node" or "in_node". NaN if there are none."""
+        """Returns the overlapped share of the bytes on "cross_node" or "in_node", or NaN."""
         sizes = [(getattr(x.collective, link), x.hidden) for x in self.transfers()]
         return sum(n for n, hidden in sizes if hidden) / (sum(n for n, _ in sizes) or math.nan)
 
     def exposed_seconds(self) -> float:
-        """How long a device waits for other nodes, if only matmuls and that link take time.
+        """Models how long a device waits for other nodes, from matmuls and that link alone.
 
         The link carries one collective at a time, in the order in which they start. A loop has
         traffic of its own, so it hides none that started before it.
@@ -70,19 +70,19 @@ class Schedule:
         return sum(times * self._waiting(self._bodies[name]) for name, times in sequences)
 
     def gathered_bytes(self) -> float:
-        """The most that is alive at once of in-node gathers, and of what is made of those alone.
+        """Returns the peak bytes of in-node all-gathers, and of what is made of those alone.
 
-        A value that a loop carries counts for all of each turn.
+        A value that a loop carries counts for all of each iteration.
         """
         sequences = self._sequences(self._module.entry, 1)
         return max(self._peak(self._bodies[name]) for name, _ in sequences)
 
     def _sequences(self, name: str, times: int) -> Iterator[tuple[str, int]]:
-        """The computations that have a schedule of their own, and how often each runs."""
+        """Yields the computations that have a schedule of their own, and how often each runs."""
         yield name, times
         for x in filter(_is_control, self._bodies[name]):
             for inner in hlo.called(x.line):
-                yield from self._sequences(inner, times * self._module.turns(x.line))
+                yield from self._sequences(inner, times * self._module.trip_count(x.line))
 
     def _started(self, x: _Instruction) -> list[hlo.Collective]:
         return [] if _is_control(x) else self._module.collectives(x.line)
@@ -108,7 +108,7 @@ class Schedule:
         return waited
 
     def _operations(self, x: _Instruction) -> float:
-        """The floating-point operations of the model's matmuls in an instruction."""
+        """Counts the floating-point operations of the model's matmuls in an instruction."""
         total = 0
         for line, times in self._module.walk(x.line):
             if summed := re.search(r'lhs_contracting_dim\w+"?[=:][{[](.*?)[]}]', line):
@@ -139,7 +139,7 @@ class Schedule:
         return max(alive)
 
     def _gathered(self, body: list[_Instruction], carried: set[int]) -> dict[str, set[str]]:
-        """For each value that is gathered weights, the instructions whose results it occupies."""
+        """Maps each value that is all-gathered weights to the results that it occupies."""
         by_name, buffers = {x.name: x for x in body}, dict[str, set[str]]()
         for x in body:
             operands = [by_name[name] for name in x.operands if name in by_name]

@@ -22,7 +22,7 @@ _PATH = os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"])
 
 
 def missing() -> str | None:
-    """What this machine lacks, or `None`."""
+    """Returns what this machine lacks for network namespaces, or `None`."""
     for program, package in _PACKAGES.items():
         if not shutil.which(program, path=_PATH):
             return f"network namespaces need Linux and {program}: install {package}"
@@ -64,7 +64,7 @@ class Network:
         self._holders.close()
 
     def on(self, host: int) -> list[str]:
-        """The words that make a command run on a host."""
+        """Returns the words to put before a command so that it runs on a host."""
         return _enter(self._hosts[host])
 
     def limit(self, megabits: float | None) -> None:
@@ -79,11 +79,11 @@ class Network:
             _run(self._switch, f"tc qdisc replace dev port{i} root {queue}")
 
     def unplug(self, host: int) -> None:
-        """From now on the switch drops whatever a host sends or is sent."""
+        """Makes the switch drop whatever a host sends or is sent."""
         _run(self._switch, f"ip link set port{host} nomaster")
 
     def received(self, host: int) -> int:
-        """The bytes that have entered a host, headers included, by the kernel's own counter."""
+        """Returns the bytes that have entered a host, with headers, by the kernel's counter."""
         counters = Path(f"/proc/{self._hosts[host]}/net/dev").read_text()
         return int(counters.split("eth0:")[1].split()[0])
 

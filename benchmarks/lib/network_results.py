@@ -42,7 +42,7 @@ class Result:
         )
 
     def link_share(self, rate: int) -> float:
-        """The part of a step that the limit adds."""
+        """Returns the share of a step's time that the rate limit adds."""
         return 1 - self.seconds[None] / self.seconds[rate]
 
 
@@ -51,7 +51,7 @@ def rate_name(rate: int | None) -> str:
 
 
 def table(results: Sequence[Result]) -> str:
-    """Markdown: bytes, and seconds a step at each limit."""
+    """Returns the bytes, and the seconds a step at each limit, as Markdown."""
     rates = list(results[0].seconds)
     rows = [
         [f"{results[0].nodes} nodes", "MB a step", "By `report`", "Loss"]
@@ -73,7 +73,7 @@ def table(results: Sequence[Result]) -> str:
 
 
 def plot(jobs: Sequence[Sequence[Result]], path: Path) -> None:
-    """Step time against the link's rate, in a panel for each number of nodes."""
+    """Plots step time against the link's rate, in a panel for each number of nodes."""
     from matplotlib import ticker
     from matplotlib.figure import Figure
 

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def plot_file(text: str) -> Path:
-    """An argument that is checked before the measurement, and not after it."""
+    """Checks the `--plot` argument, so that a mistake shows before the measurement."""
     path = Path(text)
     if not (path.parent.is_dir() and path.suffix in (".svg", ".png")):
         raise argparse.ArgumentTypeError(

@@ -29,7 +29,7 @@ class Kernel:
     spilled_bytes: int  # The same. Any other use of its stack counts too.
 
     def widest(self, access: str) -> int:
-        """The bytes of a thread's widest `"ld"` or `"st"` of global memory."""
+        """Returns the bytes of a thread's widest `"ld"` or `"st"` of global memory."""
         found = re.findall(rf"\b{access}\.global[.a-z]*?(?:\.v(\d))?\.[a-z](\d+)\s", self.ptx)
         return max(int(count or 1) * int(bits) // 8 for count, bits in found)
 
@@ -37,7 +37,7 @@ class Kernel:
 def compile_kernels(
     lowered: jax.stages.Lowered, options: dict[str, Any] | None = None
 ) -> tuple[jax.stages.Compiled, list[Kernel]]:
-    """The program and its distinct kernels, less any that this process has compiled before."""
+    """Compiles a program, and returns it with the kernels that are new to this process."""
     dumps = dict.fromkeys(["MOSAIC_GPU_DUMP_PTX", "MOSAIC_GPU_DUMP_PTXAS"], "1")
     with tempfile.TemporaryFile("w+") as file:
         with mock.patch.dict(os.environ, dumps), _standard_output(file):

@@ -17,7 +17,7 @@ OPTIMIZER = optax.adamw(1e-3)
 
 
 def plain_loss(model: GPT, by_rows: Any, params: Any, batch: jax.Array) -> jax.Array:
-    """In bfloat16. Activations are pinned to `by_rows`, if given. Else XLA may move them too."""
+    """Computes the loss in bfloat16, with activations constrained to `by_rows` if it is given."""
 
     def pin(method: Callable[..., Any], args: Any, kwargs: Any, _: Any) -> Any:
         def constrain(x: Any) -> Any:
@@ -31,11 +31,12 @@ def plain_loss(model: GPT, by_rows: Any, params: Any, batch: jax.Array) -> jax.A
 
 
 def by_rows(zero: zpp.Zero) -> jax.NamedSharding:
+    """Returns the sharding of a batch."""
     return jax.NamedSharding(zero.mesh, jax.P(("node", "local")))
 
 
 def arguments(zero: zpp.Zero, model: GPT, rows: int = 1) -> tuple[Any, Any]:
-    """Abstract parameters and optimizer state, and so many rows of tokens a device."""
+    """Returns abstract parameters and optimizer state, and tokens of so many rows a device."""
     shape = zero.mesh.size * rows, model.context + 1
     row = jax.ShapeDtypeStruct((1, model.context), jnp.int32)
     params = jax.eval_shape(model.init, jax.random.key(0), row)
@@ -44,14 +45,14 @@ def arguments(zero: zpp.Zero, model: GPT, rows: int = 1) -> tuple[Any, Any]:
 
 
 def lower(zero: zpp.Zero, model: GPT, microbatches: int = 1, rows: int = 1) -> jax.stages.Lowered:
-    """With `rows` a device in each micro-batch. Compile it with `zero.compiler_options`."""
+    """Lowers a step of `rows` a device and micro-batch. Compile with `zero.compiler_options`."""
     gradient = zero.value_and_grad(model.loss, microbatches=microbatches)
     state, tokens = arguments(zero, model, microbatches * rows)
     return _lower(gradient, zero.shard_optimizer(OPTIMIZER), state, tokens)
 
 
 def lower_plain(zero: zpp.Zero, model: GPT, *, pinned: bool, rows: int = 1) -> jax.stages.Lowered:
-    """Plain `jit` FSDP: only the shardings are the plan's."""
+    """Lowers the step as plain `jit` FSDP, which takes only its shardings from the plan."""
     loss = functools.partial(plain_loss, model, by_rows(zero) if pinned else None)
     return _lower(jax.value_and_grad(loss), OPTIMIZER, *arguments(zero, model, rows))
 

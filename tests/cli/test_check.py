@@ -16,9 +16,9 @@ import sys
 words = sys.orig_argv
 if "zeropp_jax._cli.checks" in words and "zeropp_jax._cli.agent.supervisor" not in words:
     from jax.experimental.pallas import mosaic_gpu
-    from pallas_kernels import _cards
+    from pallas_kernels import _cards, _internal
     import broken
-    _cards.unsupported = lambda device: None
+    _cards.unsupported = _internal.unsupported = lambda device: None
     mosaic_gpu.set_gpu_interpret_mode()
     broken.{}().start()
 """

@@ -1,6 +1,7 @@
 """A config trains as it does in DeepSpeed.
 
 `deepspeed_runs.json` has the rates and losses that DeepSpeed 0.20.3 gave in one CPU process.
+`make_runs.py` records them.
 """
 
 import json
@@ -11,26 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from regression_task import batch_of, first_params
 
 import zeropp_jax as zpp
 from helpers import assert_close, mesh_of, normal, own_mesh
 
 RUNS = json.loads(Path(__file__).with_name("deepspeed_runs.json").read_text())
-
-
-def first_params():
-    (i, j), (k, m) = np.indices((32, 64)), np.indices((64, 16))
-    params = {
-        "w1": 0.2 * np.sin(1 + 0.7 * i + 1.3 * j + 0.11 * i * j),
-        "b1": 0.1 * np.sin(j[0]),
-        "w2": 0.2 * np.cos(2 + 0.9 * k + 0.4 * m + 0.07 * k * m),
-    }
-    return jax.tree.map(np.float32, params)
-
-
-def batch_of(step):
-    i, j = np.indices((32, 32))
-    return np.float32(np.sin(0.37 * (32 * step + i) * (1 + 0.1 * j) + j))
 
 
 def loss_fn(params, x):

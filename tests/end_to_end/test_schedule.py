@@ -11,7 +11,7 @@ from gpt import GPT
 from helpers import compile_step, deep
 from lib import hlo, hlo_schedule, ptx, steps
 
-# Two nodes of two. Each gather brings 2 x 1000 bytes into a node, and the loop has three turns.
+# Two nodes of two. Each gather brings 2 x 1000 bytes into a node, in each of three iterations.
 PROGRAM = """HloModule step, num_partitions=4
 
 %body (state: (bf16[100,100], s8[1000])) -> (bf16[100,100], s8[1000]) {

@@ -10,7 +10,8 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from zeropp_jax._batch import peers
-from zeropp_jax._pytree.tree import PyTree, is_array, is_key, named_arrays, path_name, split_arrays
+from zeropp_jax._pytree import tree
+from zeropp_jax._pytree.tree import PyTree
 from zeropp_jax._sharding import multihost
 from zeropp_jax._sharding.mesh_info import Axes, MeshInfo, spec_of
 
@@ -21,14 +22,14 @@ def shard_batch(mesh_info: MeshInfo, batch: PyTree, batch_dim: int) -> PyTree:
     In a job of several processes, each one gives its own rows. A description of the batch is also
     sent to the first process, which ends the job if the processes disagree.
     """
-    arrays = named_arrays(batch)
+    arrays = tree.named_arrays(batch)
     if any(isinstance(x, jax.core.Tracer) for _, x in arrays):
         raise ValueError("shard_batch got a traced batch: call it outside jit, on real arrays.")
     if mesh_info.mesh.is_multi_process and jax.distributed.is_initialized():
         peers.report(mesh_info, *_described(mesh_info, batch, batch_dim))
     shardings, found, copied = [], {}, False
     for path, x in arrays:
-        dim = min(batch_dim, x.ndim - 1) if x.ndim else None
+        dim = tree.batch_dim_of(x, batch_dim, keys=True)
         sharding = split = mesh_info.sharding(mesh_info.batch_spec(dim))
         if dim is not None and not (isinstance(x, jax.Array) and x.sharding == split):
             own = multihost.is_own(mesh_info, x)
@@ -42,7 +43,7 @@ def shard_batch(mesh_info: MeshInfo, batch: PyTree, batch_dim: int) -> PyTree:
             f"{ {path: rows for rows, path in found.items()} }: move each one's rows there, and "
             "pass what has none beside the batch."
         )
-    return split_arrays(batch)[1](
+    return tree.split_arrays(batch)[1](
         (multihost.from_rows if multihost.is_own(mesh_info, x) else jax.device_put)(x, sharding)
         for (_, x), sharding in zip(arrays, shardings, strict=True)
     )
@@ -105,27 +106,28 @@ def _described(
     own = held[jax.process_index()]
 
     def describe(x: Any) -> str:
-        if not is_array(x):
+        if not tree.is_array(x):
             return repr(x)
         shape = list(x.shape)
         dtype: Any = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
         if not multihost.is_own(mesh_info, x):
             return f"a global {dtype}{shape}"
-        if not shape:
+        if (dim := tree.batch_dim_of(x, batch_dim, keys=True)) is None:
             value = multihost.on_host(x)
-            return f"{dtype}({value if is_key(x) else value.astype(dtype)!s})"
+            return f"{dtype}({value if tree.is_key(x) else value.astype(dtype)!s})"
         if not _is_even(mesh_info):
-            dim = min(batch_dim, x.ndim - 1)
             shape[dim] = shape[dim] * mesh_info.size // len(own)
             return f"a part of {dtype}{shape}"
         return f"{dtype}{shape}"
 
     leaves = {
-        path_name(path): describe(x)
+        tree.path_name(path): describe(x)
         for path, x in jax.tree.leaves_with_path(batch)
-        if is_array(x) or isinstance(x, numbers.Number)
+        if tree.is_array(x) or isinstance(x, numbers.Number)
     }
     if own != held[min(held)] or [*held.values()].count(own) == 1:
         return leaves, None
-    sums = [multihost.checksum(x) for _, x in named_arrays(batch) if multihost.is_own(mesh_info, x)]
+    sums = [
+        multihost.checksum(x) for _, x in tree.named_arrays(batch) if multihost.is_own(mesh_info, x)
+    ]
     return leaves, zlib.crc32(np.array(sums, np.uint32).data)

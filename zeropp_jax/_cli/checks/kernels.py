@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from pallas_kernels import _cards, _self_test
+from pallas_kernels._internal import PEERS, BuildError, mismatches, trials, unsupported
 
 _WIDTH = 512  # Of a shard.
 _CPU_ELEMENTS = 2**20
@@ -22,12 +22,12 @@ def check(device: Any) -> dict[str, Any]:
       The `implementation` that a job gets here, the `reason` if the device has no kernels, their
       `fault` if they are broken, and each operation's `bytes_per_second`.
     """
-    reason, fault = _cards.unsupported(device), None
+    reason, fault = unsupported(device), None
     if not reason:
         try:
-            if wrong := _self_test.mismatches(device):
+            if wrong := mismatches(device):
                 fault = f"the kernels' results differ from XLA's for {', '.join(wrong)}"
-        except _self_test.BuildError as error:
+        except BuildError as error:
             fault = f"the kernels cannot be built ({error})"
     has_kernels = not (reason or fault)
     return dict(
@@ -42,11 +42,11 @@ def _rates(device: Any, has_kernels: bool) -> dict[str, dict[str, float]]:
     """Returns each operation's bytes a second, by back end."""
     room = (device.memory_stats() or {}).get("bytes_limit", 0)
     elements = min(_MOST_ELEMENTS, room // _BYTES_AN_ELEMENT) or _CPU_ELEMENTS
-    row = _self_test.PEERS * _WIDTH
+    row = PEERS * _WIDTH
     rates = {}
     with jax.default_device(device):
         x = jax.random.normal(jax.random.key(0), (elements // row * row,))
-        for trial in _self_test.trials(elements // row, _WIDTH):
+        for trial in trials(elements // row, _WIDTH):
             operands = jax.jit(trial.prepare)(x)
             own = {"mosaic_gpu": trial.on_kernel} if has_kernels else {}
             rates[trial.operation] = {
