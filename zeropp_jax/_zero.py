@@ -28,7 +28,7 @@ from zeropp_jax._report.build import report
 from zeropp_jax._report.report import Report
 from zeropp_jax._sharding.mesh_info import MeshInfo, check_axes
 from zeropp_jax._sharding.rules import Rule
-from zeropp_jax._step.microbatches import Microbatches
+from zeropp_jax._step.microbatches import MicrobatchOptions
 from zeropp_jax._step.wrap import value_and_grad, wrap
 
 AXES = "node_axis", "local_axis", "replica_axis"
@@ -350,7 +350,7 @@ class Zero:
         return _compat.overlap_options(start_early=mesh_info.nodes > 1 and gathers_once)
 
 
-def _microbatches(has_aux: bool, count: int, weight: Any, carry: Any) -> Microbatches:
+def _microbatches(has_aux: bool, count: int, weight: Any, carry: Any) -> MicrobatchOptions:
     if not _checks.flag("has_aux", has_aux) and carry:
         raise ValueError("microbatch_carry hands on auxiliary outputs, so it needs has_aux=True.")
-    return Microbatches(count, weight, carry)
+    return MicrobatchOptions(count, weight, carry)
