@@ -23,7 +23,10 @@ from helpers import (
 )
 from programs import mystery, random_program
 
-SEEDS = range(*map(int, os.environ.get("PROGRAMS", "144:162").split(":")))
+# Three seeds for each setup, and two that add the operations that those lack. A test checks that.
+DEFAULT_SEEDS = [*range(144, 162), 45, 117]
+CHOSEN = os.environ.get("PROGRAMS")
+SEEDS = range(*map(int, CHOSEN.split(":"))) if CHOSEN else DEFAULT_SEEDS
 SETUPS = [
     lambda: (mesh_of("2x2"), 4, {}),
     lambda: (mesh_of("3x2"), 6, {}),
@@ -32,6 +35,13 @@ SETUPS = [
     lambda: (own_mesh(pod=2, node=2, local=2), 8, dict(replica_axis="pod")),
     lambda: (own_mesh(node=2, local=2, explicit=True), 4, {}),
 ]
+
+
+@pytest.mark.quick
+def test_the_default_seeds_use_every_operation_of_the_generator():
+    """If this fails after a change to the generator, add seeds that use what is missing."""
+    builders = [random_program(x, SETUPS[x % len(SETUPS)]()[1])[3] for x in DEFAULT_SEEDS]
+    assert set().union(*(x.used for x in builders)) == set().union(*(x.offered for x in builders))
 
 
 @pytest.mark.filterwarnings("ignore::zeropp_jax.FallbackWarning")
@@ -104,8 +114,8 @@ OUTER = {
 @pytest.mark.parametrize(
     "seed",
     [
-        pytest.param(x, marks=[pytest.mark.slow] * (i > 1))
-        for i, x in enumerate(SEEDS[: len(SEEDS) // 2])
+        x if x in SEEDS[:2] else pytest.param(x, marks=pytest.mark.slow)
+        for x in SEEDS[: len(SEEDS) // 2]
     ],
 )
 def test_a_random_program_under_another_transformation_with_overlap(seed):

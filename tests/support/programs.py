@@ -31,6 +31,8 @@ class Builder:
 
     Attributes:
       seen: The norm of each weight that the program's callbacks have been given.
+      offered: The operations that there were to choose from, each as its group and its position.
+      used: Those that are in the program.
     """
 
     def __init__(self, seed, devices):
@@ -38,13 +40,19 @@ class Builder:
         self.rows = devices * self.pick(1, 2)
         self.steps = self.pick(1, 3, devices, self.rows)
         self.width = self.pick(3, 4, devices, self.rows)
-        self.params, self.seen = [], []
-        self.effects = np.random.default_rng(
-            [seed, 1]
-        )  # A seed's arithmetic does not depend on it.
+        self.params, self.seen, self.offered, self.used = [], [], set(), set()
+        self.effects = np.random.default_rng([seed, 1])  # The arithmetic does not depend on it.
 
     def pick(self, *options):
         return options[self.rng.integers(len(options))]
+
+    def note(self, group, options, chosen):
+        self.offered |= {(group, options.index(x)) for x in options}
+        self.used.add((group, options.index(chosen)))
+        return chosen
+
+    def operation(self, group, *options):
+        return self.note(group, options, self.pick(*options))
 
     def normal(self, *shape):
         return self.rng.standard_normal(shape).astype(np.float32)
@@ -59,7 +67,7 @@ class Builder:
 
     def weight(self, shape, depth=2):
         w = self.expression(shape, depth)
-        if self.effects.random() > 0.15:
+        if not self.note("callback", [False, True], self.effects.random() <= 0.15):
             return w
 
         def watched(p):
@@ -80,8 +88,10 @@ class Builder:
             return (*shape[:dim], *sizes, *shape[dim + 1 :])
 
         more = (*shape[:dim], n, *shape[dim:])
-        f, *shapes = self.pick(
-            (self.pick(jnp.sin, jax.nn.softplus, mystery.bind, squashed_gradient), shape),
+        unaries = jnp.sin, jax.nn.softplus, mystery.bind, squashed_gradient
+        f, *shapes = self.operation(
+            "expression",
+            (self.pick(*unaries), shape),
             (lambda w: w * constant, shape),
             (lambda w: w / (1 + jnp.sum(w * w, dim, keepdims=True)), shape),
             (lambda w: w + 0.1 * jnp.mean(w**2), shape),
@@ -105,14 +115,16 @@ class Builder:
             (lambda w, v: w @ v / n, (*shape[:-1], n), (*shape[:-2], n, shape[-1])),
             (lambda w: jax.checkpoint(lambda w: w)(w), shape),
         )
+        if f in unaries:
+            self.note("unary", unaries, f)
         parts = [self.weight(x, depth - 1) if 0 not in x else self.leaf(x) for x in shapes]
         return lambda p: f(*(part(p) for part in parts))
 
-    def product(self):
-        """A function of an activation `(rows, steps, width)` and a square weight."""
+    def products(self):
+        """Lists functions of an activation `(rows, steps, width)` and a square weight."""
         width, middle = self.width, self.rows * self.steps // 3
-        groups = jnp.array([middle, 1, middle])
-        return self.pick(
+        groups = np.array([middle, 1, middle], np.int32)
+        return (
             lambda x, w: x @ w,
             lambda x, w: (x.reshape(-1, width) @ w).reshape(x.shape),
             lambda x, w: (x.swapaxes(0, 1).reshape(-1, width) @ w).reshape(x.shape),
@@ -131,8 +143,11 @@ class Builder:
 
     def layer(self, depth=2):
         square, n = (self.width,) * 2, self.pick(1, 2, 3, 4)
-        kind = self.pick("product", "entries", "mix", "scan", "index", *["scope"] * 2 * depth)
-        f, reverse = self.product(), self.pick(False, True)
+        kinds = "product", "entries", "mix", "scan", "index", *["scope"] * 2 * depth
+        kind, products = self.operation("layer", *kinds), self.products()
+        f, reverse = self.pick(*products), self.pick(False, True)
+        if kind in ("product", "scan", "index"):
+            self.note("product", products, f)
 
         def step(x, w):
             return jnp.tanh(x + f(x, w))
@@ -145,7 +160,8 @@ class Builder:
             w = self.weight(tuple(self.pick(1, size) for size in sizes))
             return lambda p, x: jnp.sin(x + w(p))
         if kind == "mix":
-            mix = self.pick(mystery.bind, jnp.flip, lambda x: x[::-1] * x.mean(), squashed_gradient)
+            mixes = mystery.bind, jnp.flip, lambda x: x[::-1] * x.mean(), squashed_gradient
+            mix = self.operation("mix", *mixes)
             return lambda p, x: x + mix(x)
         if kind == "scan":
             w = self.weight((n, *square))
@@ -154,7 +170,8 @@ class Builder:
             w = self.weight((n, *square))
             return lambda p, x: lax.fori_loop(0, 2, lambda i, x: step(x, w(p)[i % n]), x)
         first, second = self.layer(depth - 1), self.layer(depth - 1)
-        return self.pick(
+        return self.operation(
+            "scope",
             jax.jit(first),
             jax.checkpoint(lambda p, x: second(p, first(p, x))),
             lambda p, x: lax.cond((x.sum() < 1e9) == reverse, first, second, p, x),

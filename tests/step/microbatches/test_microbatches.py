@@ -153,7 +153,7 @@ class Net(nnx.Module):
         self.linear = nnx.Linear(8, 8, use_bias=False, rngs=rngs)
         self.norm = nnx.BatchNorm(8, momentum=0.5, rngs=rngs)
         self.dropout = nnx.Dropout(0.5, rngs=rngs)
-        self.average = nnx.Variable(jnp.eye(8))  # Large enough to travel as a weight.
+        self.average = nnx.Variable(jnp.eye(8))  # Large enough to be all-gathered as a weight.
 
     def loss(self, x, rngs):
         y = self.dropout(self.norm(self.linear(x))) @ self.average[...]
@@ -303,7 +303,7 @@ def halve(model, x):
         (lambda: run(W, X, zero=zpp.Zero(mesh_of())), "8 rows, .* multiple of 16 rows"),
         (lambda: run(W, 1.0), "needs a batch to split"),
         (lambda: run(W, {"x": X, "table": W}), "different numbers of rows, {'table': 4, 'x': 8}"),
-        (lambda: run(W, X, microbatch_weight=3), "microbatch_weight=3 is no function"),
+        (lambda: run(W, X, microbatch_weight=3), "microbatch_weight=3 is not valid: use a function"),
         (lambda: run(W, X, microbatch_weight=lambda x: x[0]), r"\(4,\) .* return one number"),
         (lambda: run(W, X, microbatch_carry=print), "needs has_aux=True"),
         (lambda: run(W, X, loss=lambda w, x: x @ w), "needs one floating-point number"),
