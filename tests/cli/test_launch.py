@@ -124,6 +124,14 @@ def test_a_module_on_this_node_takes_its_slots_from_the_visible_gpus(tmp_path):
         assert (variables["CUDA_VISIBLE_DEVICES"], variables["SSH_CLIENT"]) == (gpus, None)
 
 
+def test_an_env_files_text_arrives_as_utf_8_in_any_locale(tmp_path):
+    (tmp_path / ".deepspeed_env").write_text("NAME=Jürgen\n", "utf-16")
+    (tmp_path / "show.py").write_text("import os; print(os.environb[b'NAME'])")
+    ascii_only = dict(LC_ALL="C", PYTHONCOERCECLOCALE="0", PYTHONUTF8="0")
+    done = zeropp(tmp_path, "launch", "show.py", **ascii_only)
+    assert done.stdout == f"[localhost] {'Jürgen'.encode()}\n"
+
+
 def test_no_output_is_lost_or_mixed(tmp_path):
     (tmp_path / "talk.py").write_text(
         "import os\nfor i in range(2000): print(os.environ['RANK'] * i)\nprint('1%\\r2%', end='')"

@@ -131,7 +131,6 @@ def test_a_broken_file(tmp_path, text, message):
         load(str(tmp_path / "ds.json"))
 
 
-@pytest.mark.quick
 def test_a_file_that_is_cut_anywhere_is_called_truncated(tmp_path):
     for text in PLAIN, json.dumps(json.loads(PLAIN)):
         for end in range(1, len(text)):

@@ -34,4 +34,5 @@ def _read_env_file(path: Path) -> Iterator[tuple[str, str]]:
             raise ValueError(f"{path}, line {number}: it is not of the form NAME=value")
         name, value = assignment.groups()
         quoted = _QUOTED.fullmatch(value)
-        yield name, quoted[2] if quoted else re.split(r"\s+#", value)[0].strip()
+        value = quoted[2] if quoted else re.split(r"\s+#", value)[0].strip()
+        yield name, os.fsdecode(value.encode())  # It is sent as UTF-8, whatever the locale.

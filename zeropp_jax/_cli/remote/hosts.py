@@ -26,6 +26,7 @@ class Host(NamedTuple):
 
 
 def add_options(parser: Parser) -> None:
+    """Adds the options that name a hostfile and choose hosts from it."""
     add = parser.add_argument
     lines = f"lines of NAME slots=COUNT (default: {DEFAULT_HOSTFILE}, if it exists)"
     add("-H", "--hostfile", type=Path, metavar="FILE", help=lines)
@@ -59,6 +60,7 @@ def read_hostfile(path: Path) -> list[Host]:
 
 
 def _parse(line: str) -> Host:
+    """Parses one line of a hostfile."""
     destination, *words = line.partition("#")[0].split()
     check_destination(destination)
     count = re.fullmatch(r"slots=([0-9]{1,9})", words[0]) if words else None

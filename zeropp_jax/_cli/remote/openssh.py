@@ -14,6 +14,7 @@ LOCAL_SHELL = ["sh"]
 
 
 def add_options(parser: Parser) -> None:
+    """Adds the options that say how to connect."""
     add = parser.add_argument
     add("--ssh_port", type=port, metavar="PORT", help="default: that of your SSH configuration")
     add("--ssh_args", default="", metavar="ARGS", help="more for ssh, as in --ssh_args='-i KEY'")

@@ -1,4 +1,4 @@
-"""The options that say where a job runs, and the task that they make for each host."""
+"""Turns the options that say where a job runs into a task for each host."""
 
 import argparse
 import os
@@ -19,6 +19,7 @@ _HOST_OPTIONS = "hostfile include exclude num_nodes num_gpus master_addr no_ssh 
 
 
 def add_options(parser: Parser) -> None:
+    """Adds the options that `launch` and `check` share."""
     add = parser.add_argument
     hosts.add_options(parser)
     num_gpus = "--num_gpus", "--num_accelerators"
