@@ -177,9 +177,9 @@ TWICE = zpp.dynamic_loss_scale(zpp.dynamic_loss_scale(ADAM))
         (lambda: zpp.dynamic_loss_scale(ADAM, hysteresis=True), "hysteresis=True is not"),
         (lambda: zpp.loss_scale(ADAM.init(jnp.ones(2))), "of 0 dynamic_loss_scale"),
         (lambda: zpp.loss_scale(TWICE.init(jnp.ones(2))), "of 2 dynamic_loss_scale"),
-        (scaled(0), "loss_scale=0 is not one positive number"),
-        (scaled(jnp.ones(2)), "is not one positive number"),
-        (scaled("dynamic"), "is not one positive number"),
+        (scaled(0), "loss_scale=0 is not valid: .* one positive number"),
+        (scaled(jnp.ones(2)), "or one positive number"),
+        (scaled("dynamic"), "or one positive number"),
     ],
 )
 def test_bad_arguments(call, message):

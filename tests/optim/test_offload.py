@@ -20,10 +20,10 @@ QUICK = "adamw lamb adafactor lbfgs MultiSteps apply_if_finite add_noise".split(
 
 
 @pytest.fixture
-def small_pieces(monkeypatch):
-    """Pieces of 24 elements, which leave a rest in most of these leaves."""
-    monkeypatch.setattr(offloading, "_SMALLEST_SWEPT", 4)
-    monkeypatch.setattr(offloading, "_PIECE_SIZES", (24, 24))
+def small_chunks(monkeypatch):
+    """Chunks of 24 elements, which leave a rest in most of these leaves."""
+    monkeypatch.setattr(offloading, "_SMALLEST_CHUNKED", 4)
+    monkeypatch.setattr(offloading, "_CHUNK_SIZES", (24, 24))
 
 
 def assert_on_host(state):
@@ -41,7 +41,7 @@ def check(zero, name, tx):
         assert last.sharding.is_equivalent_to(first.sharding, last.ndim)
 
 
-@pytest.mark.usefixtures("small_pieces")
+@pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize(
     "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in OPTIMIZERS]
 )
@@ -54,7 +54,7 @@ def test_any_optimizer_gives_one_devices_results(name):
         check(zero, name, tx)
 
 
-@pytest.mark.usefixtures("small_pieces")
+@pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize(
     "mesh", [mesh_of("3x2"), mesh_of("1x1"), own_mesh(True, node=2, local=4)], ids=str
 )
@@ -63,8 +63,8 @@ def test_as_a_link_on_other_meshes(mesh):
     check(zero, "adamw", in_a_chain(zero.shard_optimizer(OPTIMIZERS["adamw"], offload=True)))
 
 
-@pytest.mark.usefixtures("small_pieces")
-def test_state_that_waits_for_a_norm_is_swept_later_and_state_that_needs_its_own_is_named():
+@pytest.mark.usefixtures("small_chunks")
+def test_state_that_waits_for_a_norm_is_updated_later_and_state_that_needs_its_own_is_named():
     def normalized(updates, state, _=None):
         state = jax.tree.map(jnp.add, state, updates)
         return (optax.tree.scale(1 / optax.tree.norm(state), state),) * 2
@@ -92,7 +92,7 @@ def test_state_that_is_made_inside_another_init_starts_on_the_host(mesh):
     assert_on_host(zero.shard_optimizer(tx).init(made.params))
 
 
-@pytest.mark.usefixtures("small_pieces")
+@pytest.mark.usefixtures("small_chunks")
 def test_a_checkpoint_opens_with_and_without_offload_and_state_on_a_device_is_named(tmp_path):
     zero, params = zpp.Zero(mesh_of()), normal({"w": (64, 64)})
     plain, offloaded = (zero.shard_optimizer(optax.adam(0.1), offload=x) for x in (False, True))
@@ -108,7 +108,7 @@ def test_a_checkpoint_opens_with_and_without_offload_and_state_on_a_device_is_na
         assert state[0].mu["w"].sharding.memory_kind == kind
 
 
-@pytest.mark.usefixtures("small_pieces")
+@pytest.mark.usefixtures("small_chunks")
 def test_a_mixed_mesh_needs_out_shardings_and_state_on_a_device_is_scaled_all_the_same():
     zero = zpp.Zero(own_mesh(["node"], node=2, local=4))
     params = zero.shard_params(normal({"w": (64, 64)}))

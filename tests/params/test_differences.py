@@ -104,7 +104,7 @@ def test_a_step_computes_with_the_copy_which_all_holders_agree_on(mesh, options,
 
 
 @pytest.mark.parametrize("mesh", ["1x4", "1x1"])
-def test_nothing_is_rounded_where_nothing_travels(mesh):
+def test_nothing_is_rounded_where_nothing_is_sent(mesh):
     zero = zpp.Zero.plus_plus(mesh_of(mesh))
     copy = refresher(zero, bits=2)(zero.init_weight_copy(PARAMS), OTHER)
     assert_close((copy.values, copy.stale), (OTHER, False), 0)
@@ -233,7 +233,7 @@ def test_a_copy_can_be_read_inside_a_transformation_and_refreshed_outside():
 
 @pytest.mark.parametrize("bits", [4, 2])
 @pytest.mark.parametrize("scale", [0, 1, 1e31])
-def test_only_a_leaf_that_a_refresh_leaves_far_off_travels_exactly(bits, scale):
+def test_only_a_leaf_that_a_refresh_leaves_far_off_is_sent_exactly(bits, scale):
     old = PARAMS | {"layers": 100 * PARAMS["layers"], "head": np.float32(scale) * PARAMS["head"]}
     new = moved(0.1, old) | {"head": np.float32(scale or 1) * OTHER["head"]}
     copy = refresher(ZERO, bits=bits)(ZERO.init_weight_copy(old), new)
@@ -244,7 +244,7 @@ def test_only_a_leaf_that_a_refresh_leaves_far_off_travels_exactly(bits, scale):
 
 
 @pytest.mark.parametrize("bits", [4, 2])
-def test_steps_of_a_twentieth_of_the_weights_never_travel_exactly(bits):
+def test_steps_of_a_twentieth_of_the_weights_are_never_sent_exactly(bits):
     copy, refresh, params = ZERO.init_weight_copy(PARAMS), refresher(ZERO, bits=bits), PARAMS
     for seed in range(3, 23):
         params = jax.tree.map(np.add, params, normal(SHAPES, seed, scale=0.005))
@@ -300,7 +300,7 @@ def test_swapped_leaves_are_fetched():
     assert_close(jax.jit(ZERO.wrap(f))(params, X, weight_copy=copy), f(params, X))
 
 
-def test_frozen_leaves_beside_trained_ones_never_travel():
+def test_frozen_leaves_beside_trained_ones_are_never_sent():
     copy = ZERO.init_weight_copy(PARAMS, trainable=MASK, include_trained=True)
     new = moved(0.03) | {"layers": PARAMS["layers"]}
     copy, step = REFRESH(copy, new), jitted(ZERO, loss, trainable=MASK)
@@ -366,6 +366,25 @@ def test_cross_node_traffic_in_the_compiled_step(bits, options, microbatches, wa
     assert report.weight_copy_bytes == pytest.approx(held * report.parameters, rel=0.03)
 
 
+@pytest.mark.quick
+def test_queries_leave_the_program_that_reads_and_refreshes_a_copy_as_it_is():
+    def program(query):
+        def step(params, copy):
+            query(params, copy)
+            value = ZERO.wrap(loss)(params, X, weight_copy=copy)
+            query(params, copy)
+            return value, ZERO.refresh_weight_copy(copy, params)
+
+        params = ZERO.abstract(PARAMS)
+        return jax.jit(step).lower(params, jax.eval_shape(ZERO.init_weight_copy, params)).as_text()
+
+    def query(params, copy):
+        ZERO.report(loss, jax.tree.map(jnp.negative, params), X, weight_copy=copy)
+        ZERO.abstract(copy)
+
+    assert program(query) == program(lambda *_: None)
+
+
 def refresh(params=PARAMS, copy=None, **options):
     return ZERO.refresh_weight_copy(copy or ZERO.init_weight_copy(PARAMS), params, **options)
 
@@ -373,9 +392,9 @@ def refresh(params=PARAMS, copy=None, **options):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: refresh(bits=3), "bits=3 is not valid: use 2, 4 or 8"),
-        (lambda: refresh(codec=4), "codec=4 .* give a Codec"),
-        (lambda: refresh(bits=2, codec=zpp.Codec(4)), "not both"),
+        (lambda: refresh(bits=3), "bits=3 is not valid: use .*8, 4 or 2 bits"),
+        (lambda: refresh(codec="int4"), "codec='int4' .* or a Codec"),
+        (lambda: refresh(bits=2, codec=zpp.Codec(4)), "give only one of them"),
         (lambda: refresh(copy=PARAMS), "copy is a dict"),
         (lambda: refresh({"head": PARAMS["head"]}), "params lacks the leaf bias"),
         (

@@ -182,7 +182,7 @@ def test_int8_weights_train_as_their_dequantized_values_do(mesh):
     assert_close(after["base"], params["base"], 0)
 
 
-def test_int8_weights_travel_as_they_are_stored():
+def test_int8_weights_are_sent_as_they_are_stored():
     zero = zpp.Zero.plus_plus(mesh_of(), compute_dtype=jnp.bfloat16, strict=True)
     params = zero.quantize_frozen(PARAMS, MASK)
     assert cross_node_bits(zero, params) == pytest.approx(8 + 32 / 128, abs=0.01)
@@ -245,7 +245,7 @@ ZERO = zpp.Zero(mesh_of())
     ("call", "message"),
     [
         (lambda: step_of(ZERO, {"a": True})(PARAMS, X), "does not have the structure"),
-        (lambda: step_of(ZERO, MASK | {"a": "train"})(PARAMS, X), "has the leaf 'train'"),
+        (lambda: step_of(ZERO, MASK | {"a": "train"})(PARAMS, X), "trainable='train' is not valid"),
         (lambda: step_of(ZERO, False)(PARAMS, X), "no floating-point array to train"),
         (lambda: step_of(ZERO, nnx.LoRAParam)(PARAMS, X), "the tree has no NNX Variables"),
         (lambda: ZERO.wrap(loss, lambda _: False)(PARAMS, X), "selects no floating-point"),

@@ -169,7 +169,7 @@ def changed(**leaves):
         (changed(), dict(source=lambda _: 3), "source returned 3 for dense/bias"),
         (changed(), dict(source=lambda _: ["dense.gain"]), "its source lists 1 layers"),
         (changed(), dict(source={}), "source is not a function"),
-        (changed(), dict(ignore="*"), r"use \['\*'\]"),
+        (changed(), dict(ignore="*"), r"use a list of patterns, such as \['\*'\]"),
         (
             abstract(np.ones(7)),
             dict(source=lambda _: ("dense.bias", np.diff), ignore=["*"]),

@@ -144,7 +144,7 @@ def test_sown_values_metrics_and_several_modules_without_jit():
     assert not grads[1]
 
 
-def test_a_large_buffer_travels_as_it_is_and_a_cache_stays_with_its_rows():
+def test_a_large_buffer_is_sent_as_it_is_and_a_cache_stays_with_its_rows():
     class Model(nnx.Module):
         def __init__(self):
             self.table = nnx.Variable(jnp.asarray(normal((16, 2048))))

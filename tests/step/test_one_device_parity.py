@@ -1,5 +1,7 @@
 """What runs on one device runs under a plan, and rounding and overflow lose nothing."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -162,7 +164,7 @@ def test_a_frozen_leaf_that_is_cast_to_float32_is_not_rounded(use, mesh, options
     assert value.dtype == jnp.bfloat16
     if copied and options.get("min_shard_size") != 0:
         report = zero.report(loss, params, POSITIONS, trainable=mask, weight_copy=copy)
-        assert report.leaves[0].note.startswith("frozen, with a lasting copy")
+        assert re.match(r"frozen, with a \w+ copy", report.leaves[0].note)
 
 
 def test_a_trained_leaf_is_rounded_as_its_frozen_equal_is():

@@ -1,9 +1,8 @@
-"""Dynamic loss scaling for float16, and the skipping of steps whose gradients are not finite."""
+"""Adapts a loss scale for float16, and skips the steps whose gradients are not finite."""
 
 import functools
 import math
 import numbers
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from zeropp_jax import _checks
 from zeropp_jax._optim.gradient_notes import ScalingCheck
 from zeropp_jax._pytree.tree import PyTree, is_array, is_on_host, to_host
 
@@ -18,14 +18,17 @@ _MAX_SCALE = 2.0**64  # Gradients that never overflow would else take the scale 
 
 
 class LossScaleState(NamedTuple):
-    """The state of `dynamic_loss_scale`. Its field names are in users' checkpoints.
+    """The optimizer state of `dynamic_loss_scale`: the scale, its counters, and the inner state.
+
+    Read its fields to log a run. `loss_scale(opt_state)` finds the scale wherever this state is
+    nested. The field names are stored in checkpoints, and will not change.
 
     Attributes:
-      loss_scale: For the next step.
-      clean_steps: Since the last overflow, or the last time that the scale grew.
-      overflows: Those that count towards the hysteresis.
-      skipped_steps: In all.
-      inner_state: That of the wrapped transformation.
+      loss_scale: The float32 scale for the next step's backward pass.
+      clean_steps: The number of steps since the last overflow, or since the scale last grew.
+      overflows: The number of overflows that count towards `hysteresis`.
+      skipped_steps: The number of steps so far whose gradients were not finite.
+      inner_state: The state of the wrapped transformation. A skipped step leaves it as it was.
     """
 
     loss_scale: jax.Array
@@ -36,6 +39,7 @@ class LossScaleState(NamedTuple):
 
 
 def check_transformation(name: str, tx: Any) -> None:
+    """Raises unless the argument called `name` is an Optax transformation."""
     if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
         raise ValueError(
             f"{name}={tx!r} is not an Optax transformation: pass one, such as optax.adamw(3e-4)."
@@ -52,7 +56,7 @@ def dynamic_loss_scale(
     hysteresis: int = 1,
     consecutive_hysteresis: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """`tx`, with a loss scale that adapts, and without the steps whose gradients are not finite.
+    """Adds an adaptive loss scale to `tx`, and skips the steps whose gradients are not finite.
 
     A skipped step has updates of zero and leaves the state of `tx` as it was, so a schedule does
     not advance. Wrap the whole chain. Its gradients must be unscaled, as `value_and_grad`'s are.
@@ -61,10 +65,10 @@ def dynamic_loss_scale(
     Args:
       tx: Any Optax transformation.
       initial_scale: The first scale.
-      min_scale: The lowest. Steps that overflow there too are still skipped.
+      min_scale: The lowest scale. Steps that overflow there too are still skipped.
       factor: What the scale grows and shrinks by. 1 keeps it fixed.
-      growth_interval: After how many clean steps in a row it grows.
-      hysteresis: It shrinks from this overflow on, counted since it last grew.
+      growth_interval: After how many clean steps in a row the scale grows.
+      hysteresis: After how many overflows the scale shrinks, counted since it last grew.
       consecutive_hysteresis: Whether any clean step starts that count again.
 
     Example:
@@ -76,11 +80,12 @@ def dynamic_loss_scale(
       ([0.0, 0.0], 32768.0)
     """
     check_transformation("tx", tx)
-    _require("min_scale", min_scale, numbers.Real, 1 / _MAX_SCALE, _MAX_SCALE)
-    _require("initial_scale", initial_scale, numbers.Real, min_scale, _MAX_SCALE)
-    _require("factor", factor, numbers.Real, 1, _MAX_SCALE)
-    _require("growth_interval", growth_interval, numbers.Integral, 1, 2**31 - 1)
-    _require("hysteresis", hysteresis, numbers.Integral, 1, 2**31 - 1)
+    min_scale = _checks.number("min_scale", min_scale, 1 / _MAX_SCALE, _MAX_SCALE)
+    initial_scale = _checks.number("initial_scale", initial_scale, min_scale, _MAX_SCALE)
+    factor = _checks.number("factor", factor, 1, _MAX_SCALE)
+    growth_interval = _checks.integer("growth_interval", growth_interval, 1, 2**31 - 1)
+    hysteresis = _checks.integer("hysteresis", hysteresis, 1, 2**31 - 1)
+    consecutive_hysteresis = _checks.flag("consecutive_hysteresis", consecutive_hysteresis)
     inner = optax.with_extra_args_support(tx)
     check_scaling = ScalingCheck(None if initial_scale == factor == 1 else True)
 
@@ -89,9 +94,7 @@ def dynamic_loss_scale(
         scale = jnp.float32(initial_scale)
         return LossScaleState(scale, jnp.int32(0), jnp.int32(0), jnp.int32(0), inner.init(params))
 
-    def update(
-        updates: PyTree, state: LossScaleState, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, LossScaleState]:
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
         check_scaling(updates)
         finite = all_finite(updates)
         step = lambda *args: inner.update(*args, params, **extra_args)  # noqa: E731
@@ -102,8 +105,8 @@ def dynamic_loss_scale(
         overflows = jnp.where(finite, state.overflows, optax.safe_increment(state.overflows))
         shrinks = ~finite & (overflows >= hysteresis)
         scale = state.loss_scale
-        scale = jnp.where(grows, jnp.minimum(scale * float(factor), _MAX_SCALE), scale)
-        scale = jnp.where(shrinks, jnp.maximum(scale / float(factor), float(min_scale)), scale)
+        scale = jnp.where(grows, jnp.minimum(scale * factor, _MAX_SCALE), scale)
+        scale = jnp.where(shrinks, jnp.maximum(scale / factor, min_scale), scale)
         return made, LossScaleState(
             loss_scale=scale,
             clean_steps=jnp.where(grows, 0, clean_steps),
@@ -115,10 +118,8 @@ def dynamic_loss_scale(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def skip_non_finite(
-    step: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]], updates: PyTree, state: PyTree
-) -> tuple[PyTree, PyTree]:
-    """`step(updates, state)`, or updates of zero and the same state if those are not finite.
+def skip_non_finite(step: Any, updates: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
+    """Runs `step(updates, state)`, but gives zeros and the old state if an update is not finite.
 
     A part of the state that counts such steps, and skips them by itself, still sees them.
     """
@@ -134,7 +135,10 @@ def skip_non_finite(
 
 
 def loss_scale(opt_state: optax.OptState) -> jax.Array:
-    """The scale of the `dynamic_loss_scale` in an optimizer's state, for `f(..., loss_scale=)`."""
+    """Finds the current scale in an optimizer's state, to pass as `f(..., loss_scale=)`.
+
+    The state must hold that of exactly one `dynamic_loss_scale`, at any depth.
+    """
     found = _scalers(opt_state)
     if len(found) != 1:
         raise ValueError(
@@ -155,38 +159,38 @@ def _scalers(tree: PyTree) -> list[LossScaleState]:
 
 
 def _find(kind: type, tree: PyTree) -> list[Any]:
-    """The outermost nodes of this kind."""
+    """Returns the outermost nodes of this kind."""
     parts = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, kind))
     return [x for x in parts if isinstance(x, kind)]
 
 
 def check_scale(scale: Any) -> jax.Array | None:
-    """The argument `loss_scale=` as an array."""
+    """Checks the keyword `loss_scale=`, and returns it as a float32 scalar, or `None`."""
     if scale is None:
         return None
-    is_number = isinstance(scale, numbers.Real) or (is_array(scale) and scale.ndim == 0)
-    if is_number and (isinstance(scale, jax.Array) or 0 < scale < math.inf):
-        return jnp.asarray(scale, jnp.float32)
-    raise ValueError(
-        f"loss_scale={scale!r} is not one positive number: pass loss_scale(opt_state), or a "
-        "fixed scale such as 1024."
-    )
+    is_scalar = isinstance(scale, numbers.Real) or (is_array(scale) and scale.ndim == 0)
+    is_number = is_scalar and jnp.result_type(scale) != jnp.bool
+    if not (is_number and (isinstance(scale, jax.Array) or 0 < scale < math.inf)):
+        raise _checks.invalid("loss_scale", scale, "loss_scale(opt_state), or one positive number")
+    return jnp.asarray(scale, jnp.float32)
 
 
 def all_finite(tree: PyTree) -> jax.Array:
+    """Returns a boolean scalar: whether every element of every leaf is finite."""
     flags = (jnp.isfinite(x).all() for x in jax.tree.leaves(tree))
     return functools.reduce(jnp.logical_and, flags, jnp.array(True))
 
 
 def _only_if(wanted: jax.Array, step: Any, updates: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
-    """`step(updates, state)`, or else updates of zero and the same state."""
+    """Runs `step(updates, state)`, but gives zeros and the old state unless `wanted` is true."""
     if any(map(is_on_host, jax.tree.leaves(state))):
         # A device cannot select there, and after a `cond` JAX 0.11 gathers each leaf on the host.
-        # So this is a loop of one turn or none, in which the result overwrites the gradients.
+        # So this is a loop of one iteration or none, in which the result overwrites the gradients.
         made = optax.tree.zeros_like(jax.eval_shape(step, updates, state)[0])
         alike = jax.tree.map(_type_in_a_loop, made) == jax.tree.map(_type_in_a_loop, updates)
-        turn = lambda _, x: step(x[0] if alike else updates, x[1])  # noqa: E731
-        made, state = lax.fori_loop(0, 1 * wanted, turn, (updates if alike else made, state))
+        body = lambda _, x: step(x[0] if alike else updates, x[1])  # noqa: E731
+        carry = updates if alike else made, state
+        made, state = lax.fori_loop(0, jnp.where(wanted, 1, 0), body, carry)
     else:
         made, new = step(updates, state)  # Selecting fuses with this, and the host need not wait.
         if any(map(is_on_host, jax.tree.leaves(new))):  # Offloaded, but it came on a device.
@@ -197,11 +201,5 @@ def _only_if(wanted: jax.Array, step: Any, updates: PyTree, state: PyTree) -> tu
 
 
 def _type_in_a_loop(x: jax.Array) -> tuple[Any, ...]:
-    """What a carry must keep. Its whole type also names a mesh, where it has met one."""
+    """Returns what a loop's carry must preserve. The full type may also name a mesh."""
     return x.shape, x.dtype, jax.typeof(x).sharding.spec
-
-
-def _require(name: str, value: Any, kind: Any, low: float, high: float) -> None:
-    if isinstance(value, bool) or not (isinstance(value, kind) and low <= value <= high):
-        what = "whole number" if kind is numbers.Integral else "number"
-        raise ValueError(f"{name}={value!r} is not valid: use a {what} from {low:g} to {high:g}.")

@@ -1,4 +1,4 @@
-"""Float32 masters for parameters of 16 bits, whose own precision would lose most updates."""
+"""Keeps float32 masters for 16-bit parameters, whose own precision would lose most updates."""
 
 import traceback
 from collections.abc import Callable, Mapping
@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
+from zeropp_jax import _checks
+from zeropp_jax._params.rounding import rounded
 from zeropp_jax._pytree.tree import PyTree, is_array, named_arrays
 
 _NARROW = "bfloat16", "float16"
@@ -28,8 +29,8 @@ class MasterState(NamedTuple):
     """The state of `with_masters`. Its field names are in users' checkpoints.
 
     Attributes:
-      masters: By the name of a dtype, the parameters' tree with a master for each leaf of that
-        dtype, and `None` for the others.
+      masters: For each 16-bit dtype, by its name: the parameters' tree with a master for each
+        leaf of that dtype, and `None` for the others.
       tx_state: The state of the wrapped transformation, whose fields can be read here too.
     """
 
@@ -42,19 +43,18 @@ class MasterState(NamedTuple):
         return getattr(self.tx_state, name)
 
 
-def with_masters(
-    tx: optax.GradientTransformationExtraArgs,
-) -> optax.GradientTransformationExtraArgs:
-    """`tx`, run on masters. A leaf's update takes it to its rounded master."""
+def with_masters(tx: Any) -> optax.GradientTransformationExtraArgs:
+    """Runs `tx` on float32 masters. A 16-bit leaf's update then takes it to its rounded master.
+
+    Without such leaves, the state and the updates are those of `tx`.
+    """
 
     def init(params: PyTree) -> optax.OptState:
         state, dtypes = tx.init(_widened(params)), sorted(set(_narrow(params).values()))
         masters = {x: _widened(_only(x, params)) for x in dtypes}
         return MasterState(masters, state) if masters else state
 
-    def update(
-        updates: PyTree, state: optax.OptState, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, optax.OptState]:
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
         if params is not None:
             _check_dtypes(params, state.masters if isinstance(state, MasterState) else {})
         if not isinstance(state, MasterState):
@@ -63,50 +63,54 @@ def with_masters(
         masters = dict(state.masters)
         if params is not None:
             for dtype in masters:
-                masters[dtype] = _map_masters(_following, params, masters[dtype])
+                masters[dtype] = _map_masters(_reset_changed, params, masters[dtype])
                 params = _overlaid(params, masters[dtype])
         updates, tx_state = tx.update(_widened(updates), state.tx_state, params, **extra_args)
         for dtype in masters:
-            updates, masters[dtype] = _applied(updates, masters[dtype], dtype)
+            updates, masters[dtype] = _apply(updates, masters[dtype], dtype)
         return updates, MasterState(masters, tx_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
 def upgrade_opt_state(opt_state: PyTree, restore: Callable[[PyTree], PyTree]) -> PyTree:
-    """The state in a checkpoint that has no float32 masters for its 16-bit parameters.
+    """Restores optimizer state from a checkpoint that has no float32 masters for 16-bit leaves.
 
     Args:
-      opt_state: `tx.init` of the restored parameters, or any tree that holds it. It lends the
+      opt_state: `tx.init` of the restored parameters, or any tree that holds it. The result has its
         masters.
-      restore: Given that tree as it is in the checkpoint, without masters, returns it restored.
-    """
+      restore: Is given that tree without masters, as the checkpoint has it, and restores it.
 
-    def fields(x: Any) -> Any:
-        """NNX's states have a mapping for each named tuple."""
-        if isinstance(x, Mapping) and set(x) == set(MasterState._fields):
-            return x
-        return x._asdict() if isinstance(x, MasterState) else None
+    Returns:
+      A tree like `opt_state`, with everything but the masters from the checkpoint.
+    """
+    if not callable(restore):
+        raise _checks.invalid("restore", restore, "a function that restores the tree it is given")
+
+    def has_masters(x: Any) -> bool:
+        """NNX's states have a mapping in place of each named tuple."""
+        is_mapping = isinstance(x, Mapping) and set(x) == set(MasterState._fields)
+        return is_mapping or isinstance(x, MasterState)
 
     def older(x: Any) -> Any:
-        return fields(x)["tx_state"] if fields(x) else x
+        return x.tx_state if isinstance(x, MasterState) else x["tx_state"] if has_masters(x) else x
 
     def upgraded(x: Any, restored: Any) -> Any:
         if isinstance(x, MasterState):
             return x._replace(tx_state=restored)
-        return type(x)({**x, "tx_state": restored}) if fields(x) else restored
+        return type(x)({**x, "tx_state": restored}) if has_masters(x) else restored
 
-    is_leaf = lambda x: bool(fields(x))  # noqa: E731
-    restored = restore(jax.tree.map(older, opt_state, is_leaf=is_leaf))
-    return jax.tree.map(upgraded, opt_state, restored, is_leaf=is_leaf)
+    restored = restore(jax.tree.map(older, opt_state, is_leaf=has_masters))
+    return jax.tree.map(upgraded, opt_state, restored, is_leaf=has_masters)
 
 
 def is_narrow(x: Any) -> bool:
+    """Returns whether a leaf is a 16-bit floating-point array, which needs a master to train."""
     return is_array(x) and x.dtype.name in _NARROW
 
 
 def _narrow(tree: PyTree) -> dict[str, str]:
-    """The dtype of each 16-bit leaf, by its path."""
+    """Returns the dtype of each 16-bit leaf, by its path."""
     return {path: x.dtype.name for path, x in named_arrays(tree) if is_narrow(x)}
 
 
@@ -119,7 +123,7 @@ def _widened(tree: PyTree) -> PyTree:
 
 
 def _map_masters(f: Callable[..., Any], tree: PyTree, masters: PyTree) -> PyTree:
-    """`f(leaf, master)` for the leaves that have one, and `None` for the others."""
+    """Gives `f(leaf, master)` for each leaf that has a master, and `None` for the others."""
     return jax.tree.map(lambda x, master: None if master is None else f(x, master), tree, masters)
 
 
@@ -127,39 +131,29 @@ def _overlaid(tree: PyTree, some: PyTree) -> PyTree:
     return jax.tree.map(lambda x, new: x if new is None else new, tree, some)
 
 
-def _rounded(x: jax.Array, dtype: Any) -> jax.Array:
-    """The nearest value that `dtype` holds, in float32. XLA may drop a cast there and back."""
-    info = jnp.finfo(dtype)
-    normal = lax.reduce_precision(x, info.nexp, info.nmant)
-    if dtype == jnp.bfloat16:
-        return normal
-    unit = float(info.smallest_subnormal)  # `reduce_precision` has no subnormal numbers.
-    return jnp.where(jnp.abs(x) < float(info.tiny), jnp.round(x / unit) * unit, normal)
-
-
-def _following(leaf: jax.Array, master: jax.Array) -> jax.Array:
-    """The master, but for the elements of the leaf that the user has changed."""
+def _reset_changed(leaf: jax.Array, master: jax.Array) -> jax.Array:
+    """Resets the elements of a master whose leaf the user has changed, as by pruning."""
     wide = leaf.astype(jnp.float32)
-    return jnp.where(_rounded(master, leaf.dtype) == wide, master, wide)
+    return jnp.where(rounded(master, leaf.dtype) == wide, master, wide)
 
 
-def _applied(updates: PyTree, masters: PyTree, name: str) -> tuple[PyTree, PyTree]:
-    """The updates for the leaves themselves, in their dtype, and the new masters."""
-    dtype = jnp.dtype(name)
+def _apply(updates: PyTree, masters: PyTree, dtype: str) -> tuple[PyTree, PyTree]:
+    """Applies float32 updates. Returns those for the 16-bit leaves, and the new masters."""
 
     def step(update: jax.Array, master: jax.Array) -> jax.Array:
-        return _rounded(_rounded(master + update, dtype) - _rounded(master, dtype), dtype)
+        return rounded(rounded(master + update, dtype) - rounded(master, dtype), dtype)
 
     def moved(update: jax.Array, master: jax.Array) -> jax.Array:
         # A step that is larger than the new leaf is too coarse to land it on its master.
-        leaf = _rounded(_rounded(master, dtype) + step(update, master), dtype)
-        return jnp.where(_rounded(master + update, dtype) == leaf, master + update, leaf)
+        leaf = rounded(rounded(master, dtype) + step(update, master), dtype)
+        return jnp.where(rounded(master + update, dtype) == leaf, master + update, leaf)
 
     steps = _map_masters(lambda *x: step(*x).astype(dtype), updates, masters)
     return _overlaid(updates, steps), _map_masters(moved, updates, masters)
 
 
 def _check_dtypes(params: PyTree, masters: Mapping[str, PyTree]) -> None:
+    """Raises unless exactly the 16-bit leaves of `params` have masters."""
     held = {path: dtype for dtype, tree in masters.items() for path, _ in named_arrays(tree)}
     if differing := sorted(path for path, _ in held.items() ^ _narrow(params).items()):
         raise ValueError(
@@ -181,6 +175,7 @@ def _check_final(masters: Mapping[str, PyTree]) -> None:
 
 
 def _changes_updates(frame: FrameType) -> bool:
+    """Returns whether a frame is that of an Optax wrapper which may alter the inner updates."""
     module = frame.f_globals.get("__name__", "")
     if not module.startswith("optax."):
         return False

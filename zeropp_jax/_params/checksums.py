@@ -1,4 +1,4 @@
-"""Sums over each of many masters, in one collective."""
+"""Computes a checksum or another sum for each of many masters, in one all-reduce."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,11 @@ from zeropp_jax._sharding.mesh_info import axes_of
 
 
 def sums(plan: Plan, trees: dict[str, Any], f: Callable[..., jax.Array]) -> dict[str, jax.Array]:
-    """By path, `f(*arrays)` summed over the shards of arrays that are split as that master is."""
+    """Sums `f(*shards)` over all shards of each master, and counts a replicated shard only once.
+
+    Args:
+      trees: By a master's path, the arguments of `f`: arrays that are split as that master is.
+    """
     mesh_info, axes = plan.mesh_info, plan.mesh_info.mesh.axis_names
     specs = {path: plan.layout(path, arrays[0]).spec for path, arrays in trees.items()}
 
@@ -27,7 +31,7 @@ def sums(plan: Plan, trees: dict[str, Any], f: Callable[..., jax.Array]) -> dict
 
 
 def checksums(plan: Plan, masters: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    """Each is the same however its master is split, and tells a transposed matrix from it."""
+    """Hashes each master. The hash depends on where each element is, but not on the sharding."""
     hashes = {path: [_hashed(x)] for path, x in masters.items()}
     return sums(plan, hashes, lambda x: jnp.sum(x, dtype=jnp.uint32))
 

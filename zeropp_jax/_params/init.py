@@ -1,4 +1,4 @@
-"""Makes parameters and optimizer state in shards."""
+"""Runs an initializer so that each device makes only its own shards of the result."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import jax
 from jax.sharding import NamedSharding
 
 from zeropp_jax._plan import Plan
-from zeropp_jax._pytree import flax_boxes
+from zeropp_jax._pytree.flax_boxes import annotation, without_eager_sharding
 from zeropp_jax._pytree.nnx_graph import Graph, mark_traced_arrays, name_of
 from zeropp_jax._pytree.tree import (
     PyTree,
@@ -17,15 +17,27 @@ from zeropp_jax._pytree.tree import (
     is_on_host,
     named_arrays,
     split_arrays,
+    trace_with_aux,
     with_arrays,
 )
-from zeropp_jax._sharding import multihost
-from zeropp_jax._sharding.explicit_axes import (
-    automatic,
-    run_compiled,
-    trace_auto_then_explicit,
-    untyped,
-)
+from zeropp_jax._sharding import explicit_axes, multihost
+
+
+def init(plan: Plan, f: Callable[..., PyTree], args: tuple[Any, ...], kwargs: Any) -> PyTree:
+    """Makes sharded parameters, and checks that all processes have made parts of the same ones."""
+    mesh_info, params = plan.mesh_info, create(plan, f, args, kwargs, parameters=True)
+    if not multihost.can_compare(mesh_info):
+        return params
+    # Other arguments may differ, since an example batch often lends only its shape. Seeds that are
+    # not keys show in the leaves that several devices hold.
+    keys = [(p, x) for p, x in named_arrays((args, kwargs)) if multihost.is_seed(mesh_info, x)]
+    copied = [(p, x) for p, x in named_arrays(Graph(params).pure) if multihost.has_copies(x)]
+    if multihost.differing(mesh_info, keys + copied):
+        raise ValueError(
+            "The processes made parts of different models in init: give all of them the same PRNG "
+            "keys and seeds, and the same data if the parameters depend on it."
+        )
+    return params
 
 
 def create(
@@ -37,88 +49,68 @@ def create(
     parameters: bool = False,
     offload: bool = False,
 ) -> PyTree:
-    """Calls `f` in one compiled program, where each device makes only its shards of the result."""
-    mesh_info, given = plan.mesh_info, Graph((args, kwargs))
-    arrays, rebuild = split_arrays(given.pure)
-    traced: dict[str, Any] = {}
+    """Runs `f(*args, **kwargs)` in one compiled program, with its result sharded as masters are.
 
-    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> PyTree:
+    What `f` changes in NNX arguments, such as the count of an `nnx.Rngs`, is kept.
+
+    Args:
+      parameters: Whether the result is a model's parameters. The plan then checks its rules against
+        them, and learns how they are split along the user's own axes.
+      offload: Whether the result is optimizer state that belongs in host memory.
+    """
+    mesh_info, given = plan.mesh_info, Graph((args, kwargs))
+    inputs, rebuild_inputs = split_arrays(given.pure)
+
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[PyTree, Callable[..., Any]]:
         out = f(*args, **kwargs)
         mark_traced_arrays((out, args, kwargs))
-        traced["graph"] = Graph(out)
-        return with_arrays(traced["graph"].pure, int | float | complex)
+        graph = Graph(out)
+        return with_arrays(graph.pure, int | float | complex), graph.merge
 
-    def pure(arrays: list[Any]) -> list[list[Any]]:
-        """The arrays of the result, and then of each Variable that `f` sets in its arguments."""
-        arguments = given.merge(rebuild(arrays))
+    def flat(inputs: list[Any]) -> tuple[list[Any], Any]:
+        """Returns the arrays of the result, and then of each Variable that `f` has set."""
+        arguments = given.merge(rebuild_inputs(inputs))
         copies, run = Graph(arguments), functools.partial(call, *arguments)
-        out = flax_boxes.without_eager_sharding(run) if parameters else run()
-        changes = {path: x for path, _, x in copies.changes()}
-        parts = [split_arrays(x) for x in (out, *changes.values())]
-        traced.update(paths=list(changes), rebuilds=[rebuild for _, rebuild in parts])
-        traced["on_host"] = list(map(is_on_host, parts[0][0]))  # `eval_shape` may forget that.
-        return [arrays for arrays, _ in parts]
+        out, merge = without_eager_sharding(run) if parameters else run()
+        is_hosted = is_offloaded if offload else is_on_host  # `eval_shape` may forget the latter.
+        on_host = {i for i, x in enumerate(split_arrays(out)[0]) if is_hosted(x)}
+        arrays, rebuild = split_arrays((out, [(path, x) for path, _, x in copies.changes()]))
+        return arrays, (rebuild, merge, on_host)
 
-    def find_shapes(auto: bool) -> list[list[Any]]:
-        def run(arrays: list[Any]) -> Any:
-            with automatic(mesh_info, auto):
-                return pure([untyped(mesh_info, x) for x in arrays] if auto else arrays)
+    def find_shapes(auto: bool) -> tuple[Any, set[int]]:
+        def run(inputs: list[Any]) -> Any:
+            with explicit_axes.automatic(mesh_info, auto):
+                return flat([explicit_axes.untyped(mesh_info, x) if auto else x for x in inputs])
 
-        shapes = jax.eval_shape(run, arrays)
-        if (
-            parameters
-            and auto
-            and mesh_info.user_axes
-            and not _annotated(traced["rebuilds"][0](shapes[0]))
-        ):
-            shapes[0] = _as_compiled(lambda arrays: run(arrays)[0], arrays, shapes[0])
-        return shapes
+        shapes, (rebuild, _, on_host) = trace_with_aux(run, lambda g: jax.eval_shape(g, inputs))
+        if parameters and auto and mesh_info.user_axes and not _is_annotated(rebuild(shapes)[0]):
+            shapes = _with_compiled_shardings(lambda x: run(x)[0], inputs, shapes)
+        return rebuild(shapes), on_host
 
-    auto, (shapes, *changed) = trace_auto_then_explicit(mesh_info, find_shapes)
+    auto, ((out, changes), on_host) = explicit_axes.trace_auto_then_explicit(mesh_info, find_shapes)
     if parameters:
-        plan.accept(traced["rebuilds"][0](shapes), new=True)
-    specs = [plan.specs(traced["rebuilds"][0](shapes))] + [
-        [plan.layout(name_of(path), x).spec for x in leaves]
-        for path, leaves in zip(traced["paths"], changed, strict=True)
-    ]
-    on_host = list(map(is_offloaded, shapes)) if offload else traced["on_host"]
-    made = run_compiled(mesh_info, pure, specs, arrays, auto=auto, on_host=on_host)
-    out, *state = (rebuild(x) for rebuild, x in zip(traced["rebuilds"], made, strict=True))
-    given.update(dict(zip(traced["paths"], state, strict=True)))
-    return traced["graph"].merge(out)
+        plan.accept(out, new=True)
+    specs = plan.specs(out)
+    specs += [plan.layout(name_of(p), x).spec for p, new in changes for x in split_arrays(new)[0]]
+    compiled = functools.partial(explicit_axes.run_compiled, auto=auto, on_host=on_host)
+    made, (rebuild, merge, _) = trace_with_aux(
+        flat, lambda g: compiled(mesh_info, g, specs, inputs)
+    )
+    out, changes = rebuild(made)
+    given.update(dict(changes))
+    return merge(out)
 
 
-def _annotated(tree: PyTree) -> bool:
-    """Whether metadata says how each matrix is split."""
-    return all(flax_boxes.annotation(x.box) is not None for x in entries(tree) if x.array.ndim > 1)
+def _is_annotated(tree: PyTree) -> bool:
+    """Returns whether Flax metadata says how each matrix is split."""
+    return all(annotation(x.box) is not None for x in entries(tree) if x.array.ndim > 1)
 
 
-def _as_compiled(f: Callable[..., Any], arrays: list[Any], shapes: list[Any]) -> list[Any]:
-    """`shapes`, split as the constraints in `f` split them. Only the compiler shows that."""
-    known = [jax.typeof(x) if isinstance(x, jax.core.Tracer) else x for x in arrays]
+def _with_compiled_shardings(f: Any, inputs: list[Any], shapes: list[Any]) -> list[Any]:
+    """Adds the shardings that constraints in `f` give its results. Only compiling shows those."""
+    known = [jax.typeof(x) if isinstance(x, jax.core.Tracer) else x for x in inputs]
     shardings = jax.jit(f).lower(known).compile().output_shardings
     return [
         x.update(sharding=to) if isinstance(to, NamedSharding) else x
         for x, to in zip(shapes, shardings, strict=True)
     ]
-
-
-def init(
-    plan: Plan, f: Callable[..., PyTree], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> PyTree:
-    mesh_info = plan.mesh_info
-    params = create(plan, f, args, kwargs, parameters=True)
-    if not multihost.can_compare(mesh_info):
-        return params
-    # Other arguments may differ, since an example batch often lends only its shape. Seeds that are
-    # not keys show in the leaves that several devices hold.
-    keys = [
-        (path, x) for path, x in named_arrays((args, kwargs)) if multihost.is_seed(mesh_info, x)
-    ]
-    copied = [(path, x) for path, x in named_arrays(Graph(params).pure) if multihost.has_copies(x)]
-    if multihost.differing(mesh_info, keys + copied):
-        raise ValueError(
-            "The processes made parts of different models in init: give all of them the same PRNG "
-            "keys and seeds, and the same data if the parameters depend on it."
-        )
-    return params

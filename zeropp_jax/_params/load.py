@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from zeropp_jax import _checks
 from zeropp_jax._params.safetensors_files import Tensors
 from zeropp_jax._params.shard import check_same, put
 from zeropp_jax._plan import Plan
@@ -30,8 +31,9 @@ def load(
     source: Callable[[str], Any] | None,
     ignore: Sequence[str],
 ) -> PyTree:
+    """Implements `Zero.load_safetensors`, which documents the arguments."""
     if isinstance(ignore, str):
-        raise ValueError(f"ignore={ignore!r} is not a list of patterns: use [{ignore!r}].")
+        raise _checks.invalid("ignore", ignore, f"a list of patterns, such as [{ignore!r}]")
     if source is not None and not callable(source):
         raise ValueError("source is not a function of a leaf's path: for a dict, pass its .get.")
     tensors, graph = Tensors(path), Graph(like)
@@ -40,13 +42,13 @@ def load(
     leaves = entries(pure)
     answers = [source(x.path) for x in leaves] if source else _default_sources(leaves, tensors)
     _check(tensors, leaves, answers, ignore)
-    kept = [x[:2] for x, answer in zip(leaves, answers, strict=True) if answer is None]
-    check_same(plan.mesh_info, kept)
+    unloaded = [x[:2] for x, answer in zip(leaves, answers, strict=True) if answer is None]
+    check_same(plan.mesh_info, unloaded)
 
     def loaded(leaf: Entry, answer: Any) -> jax.Array:
-        sharding = plan.mesh_info.sharding(plan.layout(leaf.path, leaf.array).spec)
         if answer is None:
-            return put(plan.mesh_info, leaf.array, sharding)
+            return put(plan, leaf.path, leaf.array)
+        sharding = plan.mesh_info.sharding(plan.layout(leaf.path, leaf.array).spec)
         made, dtype = _load(tensors, _as_stored(leaf), answer, sharding), leaf.array.dtype
         return jax.random.wrap_key_data(made, dtype=dtype) if is_key(leaf.array) else made
 
@@ -66,7 +68,7 @@ class _Dequantize:
 
 
 def _default_sources(leaves: list[Entry], tensors: Tensors) -> list[Any]:
-    """The names that `zeropp export` gives, or else paths with dots."""
+    """Finds each leaf's tensor by the name that `zeropp export` gives, or its path with dots."""
     names = {name: name for name in tensors.shapes}
     if not any(_find(leaf.path, names) for leaf in leaves):
         # An NNX model's state may have been saved as several trees, and those lead the names.
@@ -88,7 +90,7 @@ def _default_sources(leaves: list[Entry], tensors: Tensors) -> list[Any]:
 
 
 def _find(path: str, names: dict[str, str]) -> str | None:
-    """An export keeps the key inside a Flax box, and that of an int8 weight's codes."""
+    """Looks a path up. An export also names the key inside a Flax box, and int8 codes."""
     stem = path.removesuffix("/scales")
     boxed = f"{stem}/value{path[len(stem) :]}"
     tried = path, path.replace("/", "."), f"{path}/value", boxed, f"{path}/codes", f"{boxed}/codes"
@@ -96,7 +98,7 @@ def _find(path: str, names: dict[str, str]) -> str | None:
 
 
 def _as_stored(leaf: Entry) -> Entry:
-    """A file holds PRNG keys as their data."""
+    """Gives a leaf the type that it has in a file, which holds PRNG keys as their data."""
     if not is_key(leaf.array):
         return leaf
     keys = jax.ShapeDtypeStruct(leaf.array.shape, leaf.array.dtype)
@@ -104,25 +106,23 @@ def _as_stored(leaf: Entry) -> Entry:
 
 
 def _reads(path: str, answer: Any) -> list[Read]:
-    reads = [
-        (x, None) if isinstance(x, str) else x
-        for x in (answer if isinstance(answer, list) else [answer])
-    ]
-    for read in reads:
-        match read:
-            case (str(), convert) if convert is None or callable(convert):
-                pass
-            case _:
-                raise ValueError(
-                    f"source returned {answer!r} for {path}: return a tensor's name, a pair of a "
-                    "name and a function, a list of those, or None."
-                )
-    return reads
+    """Checks what `source` returned for a leaf, and lists the tensor to read for each layer."""
+
+    def read(x: Any) -> Read:
+        match x:
+            case str():
+                return x, None
+            case (str(name), convert) if convert is None or callable(convert):
+                return name, convert
+        raise ValueError(
+            f"source returned {answer!r} for {path}: return a tensor's name, a pair of a name and "
+            "a function, a list of those, or None."
+        )
+
+    return list(map(read, answer if isinstance(answer, list) else [answer]))
 
 
-def _check(
-    tensors: Tensors, leaves: list[Entry], answers: list[Any], ignore: Sequence[str]
-) -> None:
+def _check(tensors: Tensors, leaves: list[Entry], answers: list[Any], ignore: Any) -> None:
     """Raises, before any tensor is read, for all that the files' headers show to be wrong."""
     faults, unused = [], dict.fromkeys(tensors.shapes)
     for leaf, answer in zip(leaves, answers, strict=True):
@@ -155,11 +155,10 @@ def _check(
             for name in unused
             if not any(fnmatch.fnmatchcase(name, pattern) for pattern in ignore)
         ]
+    if len(faults) > 5:
+        faults[5:] = [f"and {len(faults) - 5} more"]
     if faults:
-        more = [f"and {len(faults) - 5} more"] * (len(faults) > 5)
-        raise ValueError(
-            "\n  ".join([f"{tensors.path} does not fit the model:", *faults[:5], *more])
-        )
+        raise ValueError("\n  ".join([f"{tensors.path} does not fit the model:", *faults]))
 
 
 def _mismatch(path: str, wanted: tuple[int, ...], name: str, found: tuple[int, ...]) -> str:
@@ -168,37 +167,36 @@ def _mismatch(path: str, wanted: tuple[int, ...], name: str, found: tuple[int, .
 
 
 def _load(tensors: Tensors, leaf: Entry, answer: Any, sharding: NamedSharding) -> jax.Array:
-    """One leaf. This process reads only its own parts, unless a tensor has to be converted."""
+    """Loads one leaf. A process reads only its own shards, unless a tensor has to be converted."""
     shape, dtype = leaf.array.shape, jax.dtypes.canonicalize_dtype(leaf.array.dtype)
     held = sharding.addressable_devices_indices_map(shape).values()
     indices = {str(index): index or () for index in held}
     parts = {key: np.empty(sharding.shard_shape(shape), dtype) for key in indices}
     stacked = isinstance(answer, list)
+    within = slice(1 if stacked else 0, None)  # The dimensions that one tensor fills.
     for layer, (name, convert) in enumerate(_reads(leaf.path, answer)):
         whole = None if convert is None else np.asarray(convert(tensors.read(name)))
-        if whole is not None and whole.shape != shape[stacked:]:
+        if whole is not None and whole.shape != shape[within]:
             raise ValueError(
-                _mismatch(leaf.path, shape[stacked:], f"{name}, converted,", whole.shape)
+                _mismatch(leaf.path, shape[within], f"{name}, converted,", whole.shape)
             )
         for key, index in indices.items():
             layers = range(shape[0])[index[0]] if stacked else range(1)
             if layer in layers:
-                values = (
-                    tensors.read(name, index[stacked:]) if whole is None else whole[index[stacked:]]
-                )
-                parts[key][layers.index(layer) if stacked else ...] = _cast(values, dtype, name)
+                part = tensors.read(name, index[within]) if whole is None else whole[index[within]]
+                parts[key][layers.index(layer) if stacked else ...] = _cast(part, dtype, name)
     return jax.make_array_from_callback(shape, sharding, lambda index: parts[str(index)], dtype)
 
 
 def _cast(values: np.ndarray, dtype: Any, name: str) -> np.ndarray:
-    """Floating-point numbers may be rounded. Nothing else may change."""
+    """Casts a tensor to its leaf's dtype. Raises if that does more than round floating point."""
     if values.dtype == dtype:
         return values
     floats = [jnp.issubdtype(kind, jnp.floating) for kind in (values.dtype, dtype)]
     with np.errstate(over="ignore", invalid="ignore"):
         cast = values.astype(dtype)
-    kept = np.isfinite(cast) == np.isfinite(values) if all(floats) else cast == values
-    if floats[0] != floats[1] or not np.all(kept):
+    intact = np.isfinite(cast) == np.isfinite(values) if all(floats) else cast == values
+    if floats[0] != floats[1] or not np.all(intact):
         raise ValueError(
             f"The tensor {name} is {values.dtype}, and its leaf's {dtype} cannot hold it: change "
             "the leaf's dtype, or convert the tensor in source=."

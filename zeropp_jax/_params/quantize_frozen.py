@@ -1,4 +1,4 @@
-"""Frozen weights that take less memory."""
+"""Stores large frozen weights as int8."""
 
 import functools
 from typing import Any
@@ -15,6 +15,7 @@ from zeropp_jax._pytree.tree import PyTree, split_arrays
 
 
 def quantize_frozen(plan: Plan, params: PyTree, trainable: Any) -> PyTree:
+    """Implements `Zero.quantize_frozen`, which documents the arguments."""
     graph, leaves = examine(plan, params, trainable)
     masters = {
         path: x

@@ -12,21 +12,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels import _difference
-from pallas_kernels._format import DTYPES
+from pallas_kernels._internal import DTYPES, add_to_base, subtract_base
 from zeropp_jax._comm.codec import Codec, CodecLike, difference_codec
 from zeropp_jax._comm.hops import encode_shard, gather, gather_encoded
 from zeropp_jax._comm.route import Level, Route
 from zeropp_jax._comm.wire import Packed
 from zeropp_jax._params import weight_copy
 from zeropp_jax._params.checksums import checksums, sums
+from zeropp_jax._params.rounding import rounded
 from zeropp_jax._params.shard import examine
 from zeropp_jax._params.weight_copy import WeightCopy
 from zeropp_jax._plan import Plan
 from zeropp_jax._pytree.trainable import NamedLeaf, Role
 from zeropp_jax._pytree.tree import PyTree
 
-# A leaf that its difference leaves further from its master than this share travels exactly.
+# A leaf that its difference leaves further from its master than this fraction is sent exactly.
 _TOLERANCE = 0.05
 
 
@@ -39,6 +39,7 @@ def choose_codec(bits: CodecLike, codec: CodecLike) -> Codec:
 
 
 def refresh(plan: Plan, copy: WeightCopy, params: PyTree, codec: Codec) -> WeightCopy:
+    """Implements `Zero.refresh_weight_copy`, which documents the arguments."""
     weight_copy.check_type("copy", copy)
     if not copy._refreshed:
         raise ValueError(
@@ -48,29 +49,24 @@ def refresh(plan: Plan, copy: WeightCopy, params: PyTree, codec: Codec) -> Weigh
     given = {path: x for path, x, _ in examine(plan, params, None)[1]}
     if missing := [path for path in copy._refreshed if path not in given]:
         raise ValueError(f"params lacks the leaf {missing[0]} of the copy: pass the whole tree.")
-    masters = {path: given[path] for path in copy._refreshed}
-    for path, x in masters.items():
-        weight_copy.check_leaf(plan, "copy", copy, NamedLeaf(path, x, Role.TRAINED))
+    leaves = [NamedLeaf(path, given[path], Role.TRAINED) for path in copy._refreshed]
+    masters = weight_copy.checked_masters(plan, "copy", copy, leaves)
     routes = {p: difference_route(plan, p, x, codec) for p, x in masters.items()}
-    refreshed = functools.partial(_refreshed, plan, routes)
-    return weight_copy.updated(plan, refreshed, copy._as_read(), lax.stop_gradient(masters))
+    return weight_copy.updated(plan, functools.partial(_refreshed, plan, routes), copy, masters)
 
 
 def difference_route(plan: Plan, path: str, master: Any, codec: Codec) -> Route:
-    """A small or exempt leaf has no codec."""
+    """Returns the route of a leaf's difference. A small or exempt leaf is sent unquantized."""
     quantize = master.size and plan.quantizes(path, small=master.size < plan.min_shard_size)
     dtype = plan.compute_dtype_of(master, Role.TRAINED, path)
-    return weight_copy.copy_route(
-        plan, path, master, dtype, plan.implemented(codec) if quantize else None
-    )
+    used = plan.implemented(codec) if quantize else None
+    return weight_copy.copy_route(plan, path, master, dtype, used)
 
 
-def _refreshed(
-    plan: Plan, routes: dict[str, Route], copy: WeightCopy, masters: dict[str, jax.Array]
-) -> WeightCopy:
+def _refreshed(plan: Plan, routes: dict[str, Route], copy: WeightCopy, masters: Any) -> WeightCopy:
     # XLA must not compute the masters again, nor skip their cast, for this function alone.
     masters = lax.optimization_barrier(masters)
-    values, rounded = dict(copy.values), {}
+    values, quantized = dict(copy.values), {}
     for path, master in masters.items():
         layout = plan.layout(path, master)
         whole = weight_copy.copy_layout(plan, layout).spec
@@ -78,14 +74,18 @@ def _refreshed(
         if master.size:
             values[path] = _moved(routes[path], (layout.spec, whole), master, old)
         if isinstance(routes[path].weights, Packed):
-            rounded[path] = master, values[path]
+            quantized[path] = master, values[path]
     known = copy._checksums | checksums(plan, masters)
     copy = dataclasses.replace(copy, values=values, _checksums=known)
-    return _within_tolerance(plan, copy, rounded) if rounded else copy
+    return _within_tolerance(plan, copy, quantized) if quantized else copy
 
 
 def _within_tolerance(plan: Plan, copy: WeightCopy, pairs: dict[str, Any]) -> WeightCopy:
-    """`copy` and its error, once those of these masters and copies that are far apart are equal."""
+    """Heals each leaf that is too far from its master, and measures the error of the others.
+
+    Args:
+      pairs: The master and the refreshed copy of each leaf whose difference was quantized.
+    """
     size, left = jnp.stack(list(sums(plan, pairs, _squares).values()), axis=1)
     far = ~jnp.isfinite(left) | (left > _TOLERANCE**2 * size)
     masters = {path: master for path, (master, _) in pairs.items()}
@@ -97,9 +97,10 @@ def _within_tolerance(plan: Plan, copy: WeightCopy, pairs: dict[str, Any]) -> We
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _moved(route: Route, specs: Any, master: jax.Array, old: jax.Array) -> jax.Array:
-    """`old`, moved towards `master` as the compute dtype rounds it.
+    """Adds the quantized difference between `master` and `old`, its copy, to that copy.
 
-    What that dtype cannot hold would else set every block's scale.
+    The master is first rounded to the compute dtype. Otherwise the part of it that the copy can
+    never hold would set every block's scale.
     """
     in_place = not route.layout.replicated_user_axes and {master.dtype, old.dtype} <= DTYPES
 
@@ -111,15 +112,15 @@ def _moved(route: Route, specs: Any, master: jax.Array, old: jax.Array) -> jax.A
         if not isinstance(route.weights, Packed):
             return weight_copy.fetched(route, target)
         wide = dataclasses.replace(route, dtype=jnp.dtype(jnp.float32))
-        sent = encode_shard(_difference.subtract(target, own), wide)
-        return _difference.add(old, gather(sent, wide, Level.SHARD, Level.DEVICE))
+        sent = encode_shard(subtract_base(target, own), wide)
+        return add_to_base(old, gather(sent, wide, Level.SHARD, Level.DEVICE))
 
     shards, whole = specs
     return route.mesh_info.per_device(move, (shards, shards, whole), whole)(master, old, old)
 
 
 def _moved_by_kernels(route: Route, form: Packed, master: jax.Array, old: jax.Array) -> jax.Array:
-    """One pass over the shard, and one over the copy."""
+    """Does the same in fused kernels: one pass over the shard, and one over the copy."""
     layout, mesh_info = route.layout, route.mesh_info
     splits = (mesh_info.local, layout.local_dim), (mesh_info.node, layout.node_dim)
     axes = tuple(axis for axis, dim in splits if dim is not None)
@@ -130,5 +131,6 @@ def _moved_by_kernels(route: Route, form: Packed, master: jax.Array, old: jax.Ar
 
 
 def _squares(master: jax.Array, copy: jax.Array) -> jax.Array:
-    target = weight_copy.rounded(master, copy.dtype).astype(jnp.float32)
+    """Returns the squared norms of the rounded master, and of its distance from the copy."""
+    target = rounded(master, copy.dtype).astype(jnp.float32)
     return jnp.stack([jnp.sum(jnp.square(x.astype(jnp.float32))) for x in (target, target - copy)])

@@ -1,4 +1,4 @@
-"""The tensors in a set of safetensors files."""
+"""Reads tensors, or slices of them, from a set of safetensors files."""
 
 import contextlib
 import json
@@ -11,10 +11,10 @@ import numpy as np
 
 
 class Tensors:
-    """A safetensors file, the files that an index names, or those of a folder.
+    """The tensors in a safetensors file, in the files that an index names, or in a folder.
 
     Attributes:
-      path: What was given.
+      path: The file or folder that the user named.
       shapes: Each tensor's shape, by name.
     """
 
@@ -33,7 +33,7 @@ class Tensors:
                     self.shapes[name] = tuple(tensors.get_slice(name).get_shape())
 
     def read(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
-        """A tensor, or a part of it. The file is mapped only meanwhile, to free its pages."""
+        """Reads a tensor, or a slice of it. The file is unmapped afterwards, to free its pages."""
         with _opened(self._files[name]) as tensors:
             try:
                 if not index or 0 in self.shapes[name]:
@@ -47,6 +47,7 @@ class Tensors:
 
 
 def _files(path: Path) -> list[Path]:
+    """Returns the safetensors files that a file, an index or a folder stands for."""
     if not path.exists():
         raise ValueError(f"path={str(path)!r} does not exist: pass a local file or folder.")
     if path.is_dir():
@@ -70,7 +71,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _listed(folder: Path, suffix: str) -> list[Path]:
-    """Hidden files are left out: macOS puts one beside each that it copies."""
+    """Lists files by suffix, but no hidden ones: macOS puts one beside each that it copies."""
     return sorted(x for x in folder.iterdir() if x.name.endswith(suffix) and x.name[0] != ".")
 
 

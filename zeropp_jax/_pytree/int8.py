@@ -1,4 +1,4 @@
-"""Frozen weights, stored as int8."""
+"""The pytree node that holds a frozen weight as int8 codes and their scales."""
 
 import dataclasses
 from typing import Any, Self
@@ -14,12 +14,12 @@ _BLOCK = 128
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Int8Weight:
-    """What `Zero.quantize_frozen` puts in a frozen leaf's place. It depends on no mesh.
+    """A frozen weight in int8, as `Zero.quantize_frozen` makes it. It depends on no mesh.
 
     Attributes:
       codes: int8, in the leaf's shape.
       scales: float32, in that shape but for one dimension, which is cut into equal blocks.
-      dtype: The leaf's.
+      dtype: The dtype of the original leaf.
     """
 
     codes: jax.Array
@@ -27,7 +27,7 @@ class Int8Weight:
     dtype: Any = dataclasses.field(metadata={"static": True})
 
     def dequantize(self, dtype: DTypeLike | None = None) -> jax.Array:
-        """The array that it stands for, by default in the leaf's dtype."""
+        """Multiplies the codes by their scales. The result has `dtype`, by default the leaf's."""
         shape, blocks = self.codes.shape, self.scales.shape
         dim = next((d for d in range(len(shape)) if shape[d] != blocks[d]), len(shape) - 1)
         codes = lax.reshape(self.codes, _in_blocks(shape, dim, blocks[dim]))
@@ -36,6 +36,7 @@ class Int8Weight:
 
     @classmethod
     def _of(cls, x: jax.Array) -> Self:
+        """Quantizes in blocks of about 128, along the last dimension unless that is short."""
         long = x.shape[-1] >= _BLOCK // 2
         dim = x.ndim - 1 if long else max(range(x.ndim), key=lambda d: (x.shape[d], d))
         count = next(

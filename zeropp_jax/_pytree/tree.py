@@ -44,7 +44,9 @@ def is_key(x: Any) -> bool:
 
 def may_be_raw_keys(x: Any) -> bool:
     """Returns whether `x` has the type of one raw key of the configured PRNG, or of a stack."""
-    return x.dtype == jnp.uint32 and x.shape[-1:] == jax.eval_shape(jax.random.PRNGKey, 0).shape
+    # It needs a new function each time: JAX's cache of traces ignores which PRNG is configured.
+    key = lambda: jax.random.PRNGKey(0)  # noqa: E731
+    return x.dtype == jnp.uint32 and x.shape[-1:] == jax.eval_shape(key).shape
 
 
 def is_typed_or_raw_key(x: Any) -> bool:

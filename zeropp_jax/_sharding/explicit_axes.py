@@ -1,12 +1,12 @@
-"""Meshes with Explicit axes, where an array's sharding is part of its type.
+"""Supports meshes with Explicit axes, on which an array's sharding is part of its type.
 
-This package works on the same devices with Auto axes. Arrays change types at its borders, which
-moves no data.
+This package does its own work on the same devices with Auto axes. Arrays change types where they
+enter and leave it, which moves no data. On a mesh without Explicit axes, that is a no-op.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -17,23 +17,24 @@ from zeropp_jax._pytree.tree import PyTree, split_arrays, to_host
 from zeropp_jax._sharding.mesh_info import MeshInfo, only
 
 T = TypeVar("T")
+SpecsOf = Callable[[PyTree], Sequence[PartitionSpec]]
 
 
 def is_explicit(mesh_info: MeshInfo) -> bool:
+    """Returns whether any axis of the mesh is Explicit."""
     return bool(mesh_info.mesh.explicit_axes)
 
 
 def automatic(mesh_info: MeshInfo, auto: bool = True) -> contextlib.AbstractContextManager[Any]:
-    """A context in which all axes are Auto, or else as the user made them."""
+    """Returns a context in which all axes are Auto, or without `auto` as the user made them."""
     if not is_explicit(mesh_info):
         return contextlib.nullcontext()
-    return jax.sharding.use_abstract_mesh(
-        (mesh_info.auto_mesh if auto else mesh_info.mesh).abstract_mesh
-    )
+    mesh = mesh_info.auto_mesh if auto else mesh_info.mesh
+    return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
 
 
 def untyped(mesh_info: MeshInfo, x: Any) -> Any:
-    """`x` for use under `automatic`."""
+    """Removes the Explicit axes from an array's type, so that it can be used under `automatic`."""
     if not (isinstance(x, jax.Array) and jax.typeof(x).sharding.mesh.explicit_axes):
         return x
     with automatic(mesh_info):
@@ -41,7 +42,7 @@ def untyped(mesh_info: MeshInfo, x: Any) -> Any:
 
 
 def typed(mesh_info: MeshInfo, x: Any, spec: PartitionSpec) -> Any:
-    """`x` for the user, split by `spec` along the Explicit axes."""
+    """Gives an array the type that the user expects: split by `spec` along the Explicit axes."""
     if not is_explicit(mesh_info):
         return x
     with automatic(mesh_info, False):
@@ -49,38 +50,36 @@ def typed(mesh_info: MeshInfo, x: Any, spec: PartitionSpec) -> Any:
 
 
 def typed_as(mesh_info: MeshInfo, x: Any, aval: Any) -> Any:
-    """`x` with the type that an operation was traced with."""
+    """Gives an operand the sharding in `aval`, the type that its operation was traced with."""
     if not isinstance(x, jax.Array) or jax.typeof(x).sharding == aval.sharding:
         return x
-    if aval.sharding.mesh.are_all_axes_auto or (
-        aval.sharding.mesh.empty and jax.sharding.get_abstract_mesh().are_all_axes_auto
-    ):
+    mesh = jax.sharding.get_abstract_mesh() if aval.sharding.mesh.empty else aval.sharding.mesh
+    if mesh.are_all_axes_auto:
         return untyped(mesh_info, x)
     return typed(mesh_info, x, aval.sharding.spec)
 
 
 def constrained(mesh_info: MeshInfo, x: Any, spec: PartitionSpec) -> jax.Array:
-    """One of the user's arrays, split by `spec` along all axes."""
+    """Splits one of the user's arrays by `spec`, along Auto and Explicit axes alike."""
     with automatic(mesh_info):
         x = mesh_info.constrain(untyped(mesh_info, x), spec)
     return typed(mesh_info, x, spec)
 
 
 def run_automatically(
-    mesh_info: MeshInfo,
-    f: Callable[..., PyTree],
-    specs: Callable[[PyTree], Sequence[PartitionSpec]],
-    *args: Any,
-    auto: bool = True,
+    mesh_info: MeshInfo, f: Callable[..., PyTree], specs: SpecsOf, *args: Any, auto: bool = True
 ) -> PyTree:
-    """`f(*args)`, left to XLA's partitioner. `specs` says how to split each array of the result."""
+    """Runs `f(*args)` on Auto axes, and leaves it to XLA's partitioner.
+
+    Args:
+      specs: Is given the result, and says how to split each of its arrays.
+      auto: If false, `f` sees the axes as the user made them.
+    """
     with automatic(mesh_info, auto):
         args = jax.tree.map(functools.partial(untyped, mesh_info), args) if auto else args
         out = checkify.run(lambda: f(*args))
     arrays, rebuild = split_arrays(out)
-    return rebuild(
-        constrained(mesh_info, x, spec) for x, spec in zip(arrays, specs(out), strict=True)
-    )
+    return rebuild(map(functools.partial(constrained, mesh_info), arrays, specs(out)))
 
 
 def run_compiled(
@@ -89,44 +88,47 @@ def run_compiled(
     specs: PyTree,
     *args: Any,
     auto: bool = True,
-    on_host: Sequence[bool] = (),
+    on_host: Collection[int] = (),
 ) -> PyTree:
-    """As `run_automatically`, in one compiled program, with `specs` in the result's structure.
+    """Compiles and runs `f(*args)`, so that no device ever holds more of the result than its part.
 
-    `on_host` says which of the first arrays go to pinned host memory.
+    Args:
+      specs: How to split the result, in its structure.
+      auto: If false, `f` sees the axes as the user made them.
+      on_host: The positions of the result's arrays that go to pinned host memory.
     """
     flat, structure = jax.tree.flatten(specs)
-    hosted = [*on_host, *[False] * (len(flat) - len(on_host))]
 
     def run(*args: Any) -> PyTree:
-        arrays, rebuild = split_arrays(
-            run_automatically(mesh_info, f, lambda _: flat, *args, auto=auto)
-        )
-        return rebuild(to_host(x) if host else x for x, host in zip(arrays, hosted, strict=True))
+        out = run_automatically(mesh_info, f, lambda _: flat, *args, auto=auto)
+        arrays, rebuild = split_arrays(out)
+        return rebuild(to_host(x) if i in on_host else x for i, x in enumerate(arrays))
 
-    shardings = (mesh_info.sharding(x, on_host=host) for x, host in zip(flat, hosted, strict=True))
+    shardings = (mesh_info.sharding(x, on_host=i in on_host) for i, x in enumerate(flat))
     return jax.jit(run, out_shardings=jax.tree.unflatten(structure, shardings))(*args)
 
 
 def trace_auto_then_explicit(mesh_info: MeshInfo, trace: Callable[[bool], T]) -> tuple[bool, T]:
-    """Traces the user's code with Auto axes, or else with their own: `auto` and `trace(auto)`.
+    """Traces the user's code with Auto axes, and if that fails, with the axes as they made them.
 
     Single-device code seldom passes the type checks of Explicit axes, and code that names those
-    axes passes no others. Both mean the same where both pass.
+    axes passes no others. Both mean the same where both pass. If both fail, the second error is
+    raised with the first as its cause.
+
+    Returns:
+      `auto`, and what `trace(auto)` returned.
     """
     try:
         return True, trace(True)
-    except Exception as error:
+    except Exception as first:
         if not is_explicit(mesh_info):
             raise
-        first = error
-    try:
-        return False, trace(False)
-    except Exception as error:
-        # The error to show is the one that is not just about the kind of axes.
-        shown = error if "Auto" in str(first) else first
-    shown.add_note(
-        "The mesh has Explicit axes. An array that the function closes over keeps its type there, "
-        "so pass sharded arrays as arguments."
-    )
-    raise shown
+        try:
+            return False, trace(False)
+        except Exception as second:
+            second.add_note(
+                "The mesh has Explicit axes. The function failed with them, and also with Auto "
+                "axes, as the error above shows. An array that it closes over keeps its type, so "
+                "pass sharded arrays as arguments."
+            )
+            raise second from first

@@ -1,4 +1,4 @@
-"""Turns the arrays that each process holds into global ones."""
+"""Makes global arrays from those of single processes, and compares arrays between processes."""
 
 import math
 import zlib
@@ -9,48 +9,48 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from zeropp_jax._pytree.tree import is_key
+from zeropp_jax._pytree.tree import is_key, is_typed_or_raw_key
 from zeropp_jax._sharding.mesh_info import MeshInfo
 
 
 def can_compare(mesh_info: MeshInfo) -> bool:
-    """Whether there are other processes, and this is not a trace, in which nothing runs."""
+    """Returns whether there are other processes, and this code is running and not being traced."""
     return mesh_info.mesh.is_multi_process and not isinstance(jax.device_put(0), jax.core.Tracer)
 
 
 def is_own(mesh_info: MeshInfo, x: Any) -> bool:
-    """Whether `x` is in this process alone, while the mesh spans several."""
+    """Returns whether `x` is in this process alone, while the mesh spans several."""
     if not mesh_info.mesh.is_multi_process or isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
         return False
     return not isinstance(x, jax.Array) or x.is_fully_addressable
 
 
 def is_seed(mesh_info: MeshInfo, x: Any) -> bool:
-    """Whether `x` is a PRNG key of this process alone, typed or raw."""
-    return is_own(mesh_info, x) and (is_key(x) or (x.dtype, x.shape) == ("uint32", (2,)))
+    """Returns whether `x` is a PRNG key of this process alone, typed or raw."""
+    return is_own(mesh_info, x) and is_typed_or_raw_key(x)
 
 
 def has_copies(x: Any) -> bool:
-    """Whether several devices hold the same part of `x`."""
+    """Returns whether several devices hold the same part of `x`."""
     return math.prod(x.sharding.shard_shape(x.shape)) * x.sharding.num_devices > x.size
 
 
 def from_whole(x: Any, sharding: NamedSharding) -> jax.Array:
-    """An array that every process has all of. Unlike `jax.device_put`, this sends none of it."""
+    """Shards an array that every process has all of. Unlike `device_put`, this sends nothing."""
     return _through_host(
         x, lambda host: jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
     )
 
 
 def from_rows(x: Any, sharding: NamedSharding) -> jax.Array:
-    """An array that every process has its own rows of."""
+    """Joins the rows that each process has into one global array."""
     return _through_host(x, lambda host: jax.make_array_from_process_local_data(sharding, host))
 
 
 def differing(mesh_info: MeshInfo, arrays: Sequence[tuple[str, Any]]) -> list[str]:
-    """The paths of the arrays that have a part whose copies are not all the same.
+    """Returns the paths of the arrays whose replicas differ. All processes must call it.
 
-    An array is either global, or one that each process has all of. Only checksums travel.
+    An array is either global, or one that each process has all of. Only checksums are sent.
     """
     if not arrays:
         return []
@@ -67,17 +67,15 @@ def differing(mesh_info: MeshInfo, arrays: Sequence[tuple[str, Any]]) -> list[st
 
 
 def gathered(mesh_info: MeshInfo, row: Callable[[Any], np.ndarray]) -> np.ndarray:
-    """Each device's row, in the mesh's order. It returns once all processes have called it."""
+    """All-gathers `row(device)` in the mesh's order. It blocks until all processes call it."""
     own = [jax.device_put(row(device)[None], device) for device in mesh_info.mesh.local_devices]
-    rows = jax.make_array_from_single_device_arrays(
-        (mesh_info.mesh.size, own[0].size),
-        mesh_info.sharding(jax.P(mesh_info.mesh.axis_names)),
-        own,
-    )
+    shape, sharding = (mesh_info.mesh.size, own[0].size), mesh_info.sharding(mesh_info.own_spec)
+    rows = jax.make_array_from_single_device_arrays(shape, sharding, own)
     return np.asarray(jax.device_put(rows, mesh_info.sharding(jax.P())))
 
 
 def checksum(x: Any) -> int:
+    """Returns the CRC-32 of the shape and the bytes of an array in this process."""
     host = on_host(x)
     return zlib.crc32(host.ravel().view(np.uint8).data, zlib.crc32(str(host.shape).encode()))
 
@@ -89,6 +87,7 @@ def _checksums(mesh_info: MeshInfo, x: Any) -> dict[Any, int]:
 
 
 def on_host(x: Any) -> np.ndarray:
+    """Converts an array to NumPy, and typed PRNG keys to their data."""
     return np.asarray(jax.random.key_data(x) if is_key(x) else x)
 
 

@@ -16,7 +16,7 @@ from zeropp_jax._pytree.flax_boxes import is_variable, nnx
 from zeropp_jax._pytree.int8 import is_int8
 from zeropp_jax._pytree.nnx_graph import Graph, is_nnx, is_node
 from zeropp_jax._pytree.nnx_mutations import Mutation, find_mutations
-from zeropp_jax._pytree.trainable import NamedLeaf, Role, roles
+from zeropp_jax._pytree.trainable import Role, classify
 from zeropp_jax._pytree.tree import (
     PyTree,
     batch_dim_of,
@@ -77,17 +77,17 @@ class Arguments:
         self._plan, self._f, self._params, self._keywords = plan, f, params, list(kwargs)
         others = [*args, *kwargs.values()]
         self._graph = Graph([params, *others])
-        self.has_objects = bool(self._graph)
+        self.has_objects = not self._graph.is_empty
         pure, *pure_others = self._graph.pure
         self._boxes = {id(x.box): x.path for x in entries(pure) if x.box is not None}
         pure = with_arrays(pure)
         plan.accept(pure, in_use=True)
-        self._roles = roles(params, pure, trainable, plan.min_shard_size)
-        leaves = list(zip(entries(pure), self._roles, strict=True))
-        self.weights = [
-            NamedLeaf(x.path, x.array, role) for x, role in leaves if role is not Role.STATE
+        leaves = classify(params, pure, trainable, plan.min_shard_size)
+        self._roles = [x.role for x in leaves]
+        self.weights = [x for x in leaves if x.role is not Role.STATE]
+        state = [
+            x for x, role in zip(entries(pure), self._roles, strict=True) if role is Role.STATE
         ]
-        state = [x for x, role in leaves if role is Role.STATE]
         replicated = [
             x if is_variable(box, *BATCHED_STATE) else typed(plan.mesh_info, x, jax.P())
             for _, x, box, _ in state
@@ -100,7 +100,7 @@ class Arguments:
             (replicated, pure_others[:at], pure_others[at + 1 :])
         )
         self.inputs = [*(x.array for x in self.weights), *self.batch, *self.rest]
-        held = set(map(id, self._graph.arrays()))
+        held = set(map(id, jax.tree.leaves(list(self._graph.variables.values()))))
         self.plain = [id(x) not in held for x in [x.array for x in state] + self.rest[len(state) :]]
 
     def apply(
@@ -184,7 +184,7 @@ class Arguments:
         for (path, variable, *_), arrays in zip(mutations, state, strict=True):
             if any(x is None for x in arrays):
                 continue
-            name = self._boxes.get(id(self._graph.variable(path)))
+            name = self._boxes.get(id(self._graph.variables.get(path)))
             if name is not None and not is_variable(variable, *BATCHED_STATE):
                 arrays = [self._shard(name, x) for x in arrays]
             changes[path] = split_arrays(variable)[1](arrays)
@@ -212,23 +212,6 @@ class Arguments:
 
     def _shard(self, path: str, x: jax.Array) -> jax.Array:
         return constrained(self._plan.mesh_info, x, self._plan.layout(path, x).spec)
-
-    # The interface that `microbatches.tracing` is leaving.
-    def __call__(self, *arguments: Any) -> Any:
-        out, self.last = self.apply(*arguments)
-        self.result = self.last.rebuild
-        return out
-
-    def separate(self, outputs: list[Any]) -> Any:
-        ends = [self.last.returned, *(x.new.stop for x in self.last.mutations)]
-        return outputs[: ends[0]], outputs[ends[0] : ends[-1]]
-
-    def targets(self, is_new: Any) -> Any:
-        n, first = self.last.returned, len(self.inputs) - len(self.rest)
-        return [
-            None if i is None else ("weights", i) if i < len(self.weights) else ("rest", i - first)
-            for i in self.carry_targets(self.last, [True] * n + is_new)[n:]
-        ]
 
 
 def _find_batch(arguments: list[Any], batch_dim: int) -> int:

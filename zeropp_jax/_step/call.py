@@ -19,7 +19,7 @@ from zeropp_jax._pytree.tree import is_inexact, leaf_types, trace_with_aux
 from zeropp_jax._sharding.explicit_axes import constrained, is_explicit, typed
 from zeropp_jax._step.arguments import BATCHED_STATE, Arguments, OutputInfo
 from zeropp_jax._step.leaves import Leaf, is_rounded, kept_in_float32, leaves_of, routed, type_of
-from zeropp_jax._step.microbatches import Microbatch, Microbatches
+from zeropp_jax._step.microbatches import MicrobatchLoss, MicrobatchOptions
 from zeropp_jax._weights.accumulator import GradAccumulator
 from zeropp_jax._weights.weight import Weight
 
@@ -42,9 +42,9 @@ class PreparedCall:
 
     plan: Plan
     arguments: Arguments
-    microbatches: Microbatches
+    microbatches: MicrobatchOptions
     leaves: list[Leaf]
-    microbatch: Microbatch | None = None
+    microbatch: MicrobatchLoss | None = None
     program: Program | None = None
     info: OutputInfo | None = None
 
@@ -143,7 +143,7 @@ def prepare_call(
     params: Any,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    microbatches: Microbatches,
+    microbatches: MicrobatchOptions,
     weight_copy: WeightCopy | None,
 ) -> PreparedCall:
     """Traces `f(params, *args, **kwargs)`, and chooses how each weight is communicated."""
@@ -155,8 +155,11 @@ def prepare_call(
     needs_trace = is_looped or arguments.has_objects or is_explicit(plan.mesh_info)
     if plan.is_noop and not (needs_trace or _rounds_frozen(call)):
         return call
-    call, trace = _trace_microbatch(call) if is_looped else _trace_whole_batch(call)
-    call = _analyse(call, trace)
+    if is_looped:
+        part = MicrobatchLoss(plan, arguments, call.weight_types(), microbatches)
+        call = _analyse(dataclasses.replace(call, microbatch=part), part.trace, part.info)
+    else:
+        call = _analyse(call, *_trace(call))
     _check_masters_are_not_rounded(call, weight_copy)
     return _route(call)
 
@@ -166,29 +169,21 @@ def Call(*args: Any) -> Any:  # The name that `_report.build` is leaving.
     return prepare_call(*args[:5], kwargs, args[6], kwargs.pop("weight_copy", None))
 
 
-def _trace_whole_batch(call: PreparedCall) -> tuple[PreparedCall, Trace]:
-    trace, info = trace_with_aux(
-        call.arguments.apply, lambda f: Trace.of(call.plan.mesh_info, f, *call.input_types())
-    )
-    return dataclasses.replace(call, info=info), trace
-
-
-def _trace_microbatch(call: PreparedCall) -> tuple[PreparedCall, Trace]:
-    part = Microbatch(call.plan, call.arguments, call.weight_types(), call.microbatches)
-    info = getattr(part, "info", None) or call.arguments.last
-    return dataclasses.replace(call, microbatch=part, info=info), part.trace
+def _trace(call: PreparedCall) -> tuple[Trace, OutputInfo]:
+    mesh_info, inputs = call.plan.mesh_info, call.input_types()
+    return trace_with_aux(call.arguments.apply, lambda f: Trace.of(mesh_info, f, *inputs))
 
 
 def _rounds_frozen(call: PreparedCall) -> bool:
     return any(x.role is Role.FROZEN and is_rounded(call.plan, x) for x in call.leaves)
 
 
-def _analyse(call: PreparedCall, trace: Trace) -> PreparedCall:
+def _analyse(call: PreparedCall, trace: Trace, info: OutputInfo) -> PreparedCall:
     """Adds the program. Frozen leaves that the function casts back to float32 are not rounded."""
     if _rounds_frozen(call) and (kept := kept_in_float32(call.plan, call.leaves, trace)):
         call = dataclasses.replace(call, leaves=[kept.get(i, x) for i, x in enumerate(call.leaves)])
         trace = Casts(trace, kept).retraced(call.plan.mesh_info, *call.input_types())
-    return dataclasses.replace(call, program=call.program_of(trace))
+    return dataclasses.replace(call, program=call.program_of(trace), info=info)
 
 
 def _check_masters_are_not_rounded(call: PreparedCall, weight_copy: WeightCopy | None) -> None:

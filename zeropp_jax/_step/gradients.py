@@ -16,19 +16,12 @@ from jax import lax
 from zeropp_jax._pytree.trainable import Role
 from zeropp_jax._sharding.explicit_axes import automatic, typed, untyped
 from zeropp_jax._step.call import PreparedCall, State
-from zeropp_jax._step.microbatches import Count, fold
+from zeropp_jax._step.microbatches import CountingPass, fold_key
 from zeropp_jax._weights.accumulator import GradAccumulator, weighted
 from zeropp_jax._weights.weight import Weight
 
 Differentiated = tuple[jax.Array, Any, State, list[jax.Array]]
 Carried = dict[int, jax.Array]  # The flat inputs that one micro-batch hands on, by position.
-_REDUCTIONS: dict[str, Callable[..., jax.Array]] = {
-    "reduce_and": jnp.all,
-    "reduce_max": jnp.max,
-    "reduce_min": jnp.min,
-    "reduce_or": jnp.any,
-    "reduce_sum": jnp.sum,
-}
 
 
 def differentiate(
@@ -78,13 +71,9 @@ class _MicrobatchLoop:
         ]
         stacks = list(map(self._part.split.cut, self._arrays, self._part.dims))
         self._microbatches = jnp.arange(call.microbatches.count, dtype=jnp.int32), stacks
-        first = {"weights": 0, "rest": len(call.leaves) + len(call.arguments.batch)}
-        self._targets = [
-            first[x[0]] + x[1] if isinstance(x, tuple) else x for x in self._part.targets
-        ]
 
     def run(self) -> Differentiated:
-        call, mesh_info, targets = self._call, self._mesh_info, self._targets
+        call, mesh_info, targets = self._call, self._mesh_info, self._part.targets
         (masters, sinks), reduce, weights = jax.vjp(self._prepare, call.trained, has_aux=True)
         with automatic(mesh_info):
             inputs = [*(x.master for x in weights), *self._arrays]
@@ -145,14 +134,16 @@ class _MicrobatchLoop:
         wholes = enumerate(self._arrays, len(self._call.leaves))
         for (i, whole), part, is_key in zip(wholes, parts, self._part.is_key, strict=True):
             x = carried.get(i, whole) if part is None else part
-            arrays.append(fold(x, index) if is_key else x)
+            arrays.append(fold_key(x, index) if is_key else x)
         return arrays[:size], [*arrays[size:], index, *counts]
 
     def _carry(self, carried: Carried, outputs: list[Any]) -> Carried:
-        pairs = zip(self._targets, outputs, strict=False)
+        pairs = zip(self._part.targets, outputs, strict=False)
         return carried | {i: x for i, x in pairs if i is not None and x is not None}
 
-    def _count(self, count: Count, weights: list[Weight], start: Carried, counts: Any) -> list[Any]:
+    def _count(
+        self, count: CountingPass, weights: list[Weight], start: Carried, counts: Any
+    ) -> list[Any]:
         """Fills in some of `counts`, such as the number of tokens, by a pass over the batch."""
         program = self._call.program_of(count.trace)
 
@@ -162,10 +153,8 @@ class _MicrobatchLoop:
             return self._carry(carried, outputs), {i: outputs[x] for i, x in count.totals.items()}
 
         _, parts = lax.scan(iteration, start, self._microbatches)
-        return [
-            _REDUCTIONS[total.reduction](parts[i], axis=0).astype(x.dtype) if i in parts else x
-            for i, (x, total) in enumerate(zip(counts, self._part.totals, strict=True))
-        ]
+        pairs = enumerate(zip(counts, self._part.totals, strict=True))
+        return [total.reduce(parts[i]) if i in parts else x for i, (x, total) in pairs]
 
     def _iteration(self, weights: list[Weight], counts: Any, carry: Any, xs: Any) -> Any:
         """Adds one micro-batch's gradients to the totals.
@@ -187,7 +176,9 @@ class _MicrobatchLoop:
 
         (loss, _), backward, outputs = jax.vjp(forward, totals, has_aux=True)
         (totals,) = backward((jnp.full_like(loss, self._scale), totals))
-        stacked = [x if i is None else None for i, x in zip(self._targets, outputs, strict=False)]
+        stacked = [
+            x if i is None else None for i, x in zip(self._part.targets, outputs, strict=False)
+        ]
         return (totals, self._carry(carried, outputs)), (loss, stacked)
 
 

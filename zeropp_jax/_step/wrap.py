@@ -17,7 +17,7 @@ from zeropp_jax._pytree.tree import PyTree, batch_dim_of
 from zeropp_jax._step.call import PreparedCall, prepare_call
 from zeropp_jax._step.gradients import differentiate
 from zeropp_jax._step.leaves import Leaf
-from zeropp_jax._step.microbatches import Microbatches
+from zeropp_jax._step.microbatches import MicrobatchOptions
 from zeropp_jax._step.routing import is_small
 
 
@@ -31,7 +31,9 @@ def wrap(plan: Plan, f: Callable[..., Any], trainable: Any) -> Callable[..., Any
                 "The keyword loss_scale= is reserved for value_and_grad: if the function needs "
                 "that argument, pass it by position, or under another name."
             )
-        call = prepare_call(plan, f, trainable, params, args, kwargs, Microbatches(), weight_copy)
+        call = prepare_call(
+            plan, f, trainable, params, args, kwargs, MicrobatchOptions(), weight_copy
+        )
         trained = call.trained
         if _uneven_batch_size(call):  # Such a batch costs traffic only in a backward pass.
             trained = _on_backward(lambda: _announce_fallbacks(call), trained)
@@ -46,7 +48,11 @@ def wrap(plan: Plan, f: Callable[..., Any], trainable: Any) -> Callable[..., Any
 
 
 def value_and_grad(
-    plan: Plan, f: Callable[..., Any], has_aux: bool, trainable: Any, microbatches: Microbatches
+    plan: Plan,
+    f: Callable[..., Any],
+    has_aux: bool,
+    trainable: Any,
+    microbatches: MicrobatchOptions,
 ) -> Callable[..., Any]:
     """Returns a function that computes the loss `f` and its gradients, sharded like the masters."""
 
