@@ -125,7 +125,7 @@ SUPPORTED = {
     "jit": (SQUARE, jax.jit(lambda x, w: layer(x, jax.jit(jnp.transpose)(w)))),
     "remat": (SQUARE, jax.checkpoint(layer)),
     "remat that saves matmuls": (SQUARE, jax.checkpoint(layer, policy=policies.dots_saveable)),
-    "remat round a scan": (STACK, jax.checkpoint(scanned)),
+    "remat around a scan": (STACK, jax.checkpoint(scanned)),
     "reversed, unrolled scan": (STACK, lambda x, w: scanned(x, w, reverse=True, unroll=2)),
     "scan over a cast": (STACK, lambda x, w: scanned(x, (2 * w).astype(jnp.float32))),
     "scan over a later dimension": ((WIDTH, 3, WIDTH), lambda x, w: scanned(x, w.swapaxes(0, 1))),
@@ -304,9 +304,9 @@ def test_a_custom_vjp_sees_the_whole_batchs_gradient():
     assert_close(got, one_device_step(loss, params, x))
 
 
-def test_a_while_loop_fetches_its_weights_once():
-    def generate(w, x, turns):
-        return lax.fori_loop(0, turns, lambda _, x: scanned(x, w), x)
+def test_a_while_loop_gathers_its_weights_once():
+    def generate(w, x, iterations):
+        return lax.fori_loop(0, iterations, lambda _, x: scanned(x, w), x)
 
     zero, w, x = (
         zpp.Zero(mesh_of(), min_shard_size=0, strict=True),
@@ -412,7 +412,7 @@ def test_a_small_leaf_falls_back_quietly_but_is_reported():
     assert zero.report(loss, params, x).leaves[0].status == "fallback"
 
 
-def test_a_leaf_that_is_both_fetched_and_fallen_back_gets_both_gradients():
+def test_a_leaf_that_is_used_in_an_island_and_in_a_fallback_gets_both_gradients():
     loss, params, x = case(
         STACK, lambda x, w: scanned(x, w, lambda x, w: opaque_matmul(layer(x, w), w))
     )

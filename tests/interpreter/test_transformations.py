@@ -167,7 +167,7 @@ def test_checkify_inside_the_loss():
 @pytest.mark.parametrize(
     "way", ["grad", *(pytest.param(x, marks=pytest.mark.slow) for x in ("microbatches", "vmap"))]
 )
-def test_checkify_round_the_gradient(way):
+def test_checkify_around_the_gradient(way):
     zero = plan()
     gradient = {
         "grad": jax.grad(zero.wrap(model(checked))),
@@ -181,7 +181,7 @@ def test_checkify_round_the_gradient(way):
 
 
 @pytest.mark.slow
-def test_checkify_round_a_quantized_step_with_a_weight_copy():
+def test_checkify_around_a_quantized_step_with_a_weight_copy():
     zero = zpp.Zero.plus_plus(mesh_of("2x2"), min_shard_size=0, overlap=True)
     tx, params = zero.shard_optimizer(optax.adam(1e-3)), zero.shard_params(PARAMS)
 

@@ -1,15 +1,14 @@
 """The decisions that analysis hands to execution, one for each equation."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from zeropp_jax._interpreter.operation import DeferredOp
 from zeropp_jax._jaxpr.higher_order import HigherOrder
 from zeropp_jax._jaxpr.parallel_dims import OperandDims
 
 
-@dataclasses.dataclass(frozen=True)
-class Bind:
+class Bind(NamedTuple):
     """Leave the equation to XLA, and with it the gradients of any weights among its operands.
 
     Attributes:
@@ -19,15 +18,13 @@ class Bind:
     gather: bool = True
 
 
-@dataclasses.dataclass(frozen=True)
-class Defer:
+class Defer(NamedTuple):
     """Compute nothing yet. Each result is a weight, whose `ops` run after its all-gather."""
 
     ops: list[list[DeferredOp]]
 
 
-@dataclasses.dataclass(frozen=True)
-class SliceLayer:
+class SliceLayer(NamedTuple):
     """Take layers from the shards of a stacked weight, so that only those are communicated.
 
     Attributes:
@@ -39,21 +36,18 @@ class SliceLayer:
     indices: Sequence[int | None]
 
 
-@dataclasses.dataclass(frozen=True)
-class Island:
+class Island(NamedTuple):
     """Run it in a `shard_map` over these dimensions, which all-gathers its weights."""
 
     operand_dims: OperandDims
     result_dim: int
 
 
-@dataclasses.dataclass(frozen=True)
 class UserIsland:
     """All-gather the weights inside the user's own `shard_map`, which serves as the island."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Enter:
+class Enter(NamedTuple):
     """Build a `jit`, `remat`, `scan`, `cond` or `while` again, and interpret its jaxprs.
 
     Attributes:
@@ -67,7 +61,7 @@ class Enter:
 
     nested: HigherOrder
     bodies: Sequence[Sequence["Action"]]
-    passed: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    passed: Mapping[int, int] = {}
     test: Sequence["Action"] = ()
     gathered: Sequence[int] = ()
     unfetched: Sequence[int] = ()

@@ -87,9 +87,9 @@ def deferred_ops(eqn: core.JaxprEqn) -> list[list[DeferredOp]]:
         sizes = params.get("sizes", [1] * shape[axis])
         ends = itertools.pairwise([0, *itertools.accumulate(map(int, sizes))])
         last = [squeeze(len(shape), axis)] if name == "unstack" else []
-        return [[_slice(_slice_params(shape, axis, *x)), *last] for x in ends]
+        return [[_slice_along(shape, axis, *x), *last] for x in ends]
     if name == "slice":
-        return [[_slice(params)]]
+        return [[_slice(**params)]]
     # A ragged product is parallel only in an island, which computes each part's group sizes.
     parallel = {} if name == "ragged_dot_general" else primitives.parallel_dims(eqn)
     dim_maps = {out: DimMap(dims) for out, dims in parallel.items()}
@@ -114,13 +114,13 @@ def expand(shape: tuple[int, ...], dim: int) -> DeferredOp:
     return DeferredOp(Operation.of(lax.reshape_p, params), dim_maps, len(sources))
 
 
-def _slice_params(shape: tuple[int, ...], dim: int, start: int, limit: int) -> dict[str, Any]:
+def _slice_along(shape: tuple[int, ...], dim: int, start: int, limit: int) -> DeferredOp:
     starts = tuple(start if d == dim else 0 for d in range(len(shape)))
     limits = (*shape[:dim], limit, *shape[dim + 1 :])
-    return {"start_indices": starts, "limit_indices": limits, "strides": None}
+    return _slice(start_indices=starts, limit_indices=limits, strides=None)
 
 
-def _slice(params: Mapping[str, Any]) -> DeferredOp:
+def _slice(**params: Any) -> DeferredOp:
     strides = params["strides"] or itertools.repeat(1)
     windows = map(slice, params["start_indices"], params["limit_indices"], strides)
     dim_maps = {dim: DimMap((dim,), window) for dim, window in enumerate(windows)}

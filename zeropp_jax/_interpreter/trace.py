@@ -11,6 +11,7 @@ from zeropp_jax._compat import prune, trace
 from zeropp_jax._jaxpr import clamping
 from zeropp_jax._jaxpr.editing import edited
 from zeropp_jax._jaxpr.forwarding import identities
+from zeropp_jax._jaxpr.interpret import used_inputs
 from zeropp_jax._sharding.explicit_axes import automatic, is_explicit, trace_auto_then_explicit
 from zeropp_jax._sharding.mesh_info import MeshInfo
 
@@ -64,9 +65,7 @@ class Trace:
 
     def used_arguments(self) -> set[int]:
         """Returns the positions of the arguments that it reads, counted through the three lists."""
-        atoms = [*self.jaxpr.outvars, *(x for eqn in self.jaxpr.eqns for x in eqn.invars)]
-        used = set(map(id, atoms))
-        return {i for i, x in enumerate(self.jaxpr.invars[len(self.closure) :]) if id(x) in used}
+        return {i - len(self.closure) for i in used_inputs(self.jaxpr) if i >= len(self.closure)}
 
 
 def _trace(mesh_info: MeshInfo, f: Callable[..., Any], arguments: Any, auto: bool) -> Any:

@@ -33,10 +33,11 @@ def run(f: Callable[[], T], *, differentiable: bool = False) -> T:
     if not is_checking():
         return f()
     (program, closure, _), rebuild = trace_with_aux(lambda: split_arrays(f()), trace)
+    plain = functools.partial(jax.core.eval_jaxpr, program, [])
+    hidden = functools.partial(jax.core.eval_jaxpr, edited(program, _hide), [])
     if not differentiable:
-        return rebuild(_evaluate(edited(program, _hide), *closure))
-    plain = functools.partial(_evaluate, program)
-    whole = jax.custom_vjp(functools.partial(_evaluate, edited(program, _hide)))
+        return rebuild(hidden(*closure))
+    whole = jax.custom_vjp(lambda *inputs: hidden(*inputs))
     whole.defvjp(
         lambda *inputs: run(lambda: jax.vjp(plain, *inputs)),
         lambda pull_back, gradients: run(lambda: pull_back(gradients)),
@@ -55,10 +56,6 @@ def is_checking() -> bool:
     """Says whether `checkify` is tracing. It traces as `jit` does, so only the stack shows that."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
     return any(x.f_code.co_qualname.startswith("checkify.<locals>.") for x in frames)
-
-
-def _evaluate(program: core.Jaxpr, *inputs: Any) -> list[Any]:
-    return jax.core.eval_jaxpr(program, [], *inputs)
 
 
 def _hide(eqn: core.JaxprEqn) -> list[core.JaxprEqn] | None:

@@ -32,8 +32,7 @@ def identities(closed: Any, *, by_value: bool) -> tuple[list[Identity], list[Ide
         return [operands[same[i]] if i in same else fresh(x) for i, x in enumerate(eqn.outvars)]
 
     inputs = list(map(fresh, open_jaxpr(closed)[0].invars))
-    return inputs, interpret(
-        closed, inputs, apply, constant)
+    return inputs, interpret(closed, inputs, apply, constant)
 
 
 def forwarded(eqn: core.JaxprEqn, *, by_value: bool = False) -> dict[int, int]:

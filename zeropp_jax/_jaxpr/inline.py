@@ -6,9 +6,9 @@ from typing import Any
 from jax import lax
 from jax.extend import core
 
-from zeropp_jax._compat import open_jaxpr, prune, trace
+from zeropp_jax._compat import prune, trace
 from zeropp_jax._jaxpr.higher_order import Form, higher_order
-from zeropp_jax._jaxpr.interpret import bind, interpret
+from zeropp_jax._jaxpr.interpret import bind, inner_eqns, interpret
 
 Values = dict[core.Var, Any]
 
@@ -36,15 +36,12 @@ def _inline(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
     with eqn.ctx.manager:
         if nested and (nested.form is Form.CALL or eqn.primitive.name == "custom_jvp_call"):
             return interpret(nested.bodies[0], operands, _inline)
-        if nested and nested.form is Form.COND and _can_run_anyway(eqn):
-            options = [interpret(branch, operands[1:], _inline) for branch in nested.bodies]
+        if eqn.primitive.name == "cond" and all(map(_is_harmless, (eqn, *inner_eqns(eqn)))):
+            options = [interpret(x, operands[1:], _inline) for x in eqn.params["branches"]]
             return [lax.select_n(operands[0], *x) for x in zip(*options, strict=True)]
         return bind(eqn, operands)
 
 
-def _can_run_anyway(eqn: core.JaxprEqn) -> bool:
-    """Says whether an equation does no harm, and ends, in a branch that was not to be taken."""
-    if eqn.effects or eqn.primitive.name == "while" or "branches_platforms" in eqn.params:
-        return False
-    bodies = (open_jaxpr(body)[0] for body in core.jaxprs_in_params(eqn.params))
-    return all(_can_run_anyway(inner) for body in bodies for inner in body.eqns)
+def _is_harmless(eqn: core.JaxprEqn) -> bool:
+    """Says whether an equation can run unnoticed, and ends, in a branch that is not taken."""
+    return not (eqn.effects or eqn.primitive.name == "while" or "branches_platforms" in eqn.params)

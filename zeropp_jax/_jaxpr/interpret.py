@@ -1,6 +1,6 @@
 """The loop over a jaxpr's equations, which every interpreter and analysis here shares."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from jax.extend import core, source_info_util
@@ -57,6 +57,21 @@ def annotate(
 
     outputs = interpret(closed, inputs, apply, lambda _: constant)
     return tuple(actions), outputs
+
+
+def inner_eqns(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
+    """Yields the equations of an equation's own jaxprs, at every depth."""
+    for body in core.jaxprs_in_params(eqn.params):
+        for inner in open_jaxpr(body)[0].eqns:
+            yield inner
+            yield from inner_eqns(inner)
+
+
+def used_inputs(closed: Any) -> set[int]:
+    """Returns the positions of the arguments that a jaxpr reads or returns."""
+    jaxpr, _ = open_jaxpr(closed)
+    used = set(map(id, [*jaxpr.outvars, *(x for eqn in jaxpr.eqns for x in eqn.invars)]))
+    return {i for i, x in enumerate(jaxpr.invars) if id(x) in used}
 
 
 def bind(eqn: core.JaxprEqn, operands: Sequence[Any], **changes: Any) -> Sequence[Any]:

@@ -263,8 +263,8 @@ def test_stage_1_holds_one_whole_gradient_and_stage_2_a_shard(stage, share, scan
     params, x, whole = make_params(16), normal((32, 512)), 16 * 4 * 512**2
     held = hlo.temporary_bytes(compile_step(zero, loss, params, x, microbatches=4)) / whole
     # Beside the weights. JAX 0.10 does not reuse the 1/L of them that the first hop has gathered.
-    spare = 1 / 4 + 1 / 16 if jax.__version_info__ < (0, 11) else 0.17
-    assert share - 0.17 < held - 1 < share + spare
+    margin = 1 / 4 + 1 / 16 if jax.__version_info__ < (0, 11) else 0.17
+    assert share - 0.17 < held - 1 < share + margin
 
 
 def test_the_report_shows_what_summing_in_the_node_costs():
@@ -303,7 +303,7 @@ def halve(model, x):
         (lambda: run(W, X, zero=zpp.Zero(mesh_of())), "8 rows, .* multiple of 16 rows"),
         (lambda: run(W, 1.0), "needs a batch to split"),
         (lambda: run(W, {"x": X, "table": W}), "different numbers of rows, {'table': 4, 'x': 8}"),
-        (lambda: run(W, X, microbatch_weight=3), "microbatch_weight=3 is not valid: use a function"),
+        (lambda: run(W, X, microbatch_weight=3), "microbatch_weight=3 is not valid: use a func"),
         (lambda: run(W, X, microbatch_weight=lambda x: x[0]), r"\(4,\) .* return one number"),
         (lambda: run(W, X, microbatch_carry=print), "needs has_aux=True"),
         (lambda: run(W, X, loss=lambda w, x: x @ w), "needs one floating-point number"),

@@ -11,7 +11,7 @@ import functools
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from jax.extend import core
 
@@ -109,8 +109,7 @@ class AbstractValue:
         return used.tainted(Taint.AVERAGE) if use is Use.MEAN else used
 
 
-@dataclasses.dataclass(frozen=True)
-class Action:
+class Action(NamedTuple):
     """How to evaluate an equation, so that each result gets the versions that it needs.
 
     Attributes:
@@ -130,8 +129,8 @@ class Action:
     results: Sequence[AbstractValue]
     uses: Sequence[Use] = ()
     is_merged: bool = False
-    scales: Mapping[int, float] = dataclasses.field(default_factory=dict)
-    totals: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    scales: Mapping[int, float] = {}
+    totals: Mapping[int, str] = {}
     keys: Sequence[int] = ()
     guarded: int | None = None
     bodies: Sequence["Body"] = ()

@@ -126,7 +126,7 @@ class Analysis:
         elif self.is_exact and predicate.ratio != 1 and not all(x.is_batched for x in results):
             use = Use.WHOLE
         action = _entered_if_needed(at, bodies, results, is_merged=use is Use.WHOLE)
-        return dataclasses.replace(action, uses=[use]) if action.is_entered else action
+        return action._replace(uses=[use]) if action.is_entered else action
 
     def _scan(self, at: MatchedEqn, nested: HigherOrder) -> Action:
         _, consts, carry, stacks = nested.split(at.operands)
@@ -150,7 +150,7 @@ class Analysis:
             if self.is_exact and carry[i].kind is Kind.SUM and Taint.WEIGHTS not in carry[i].taints:
                 results[i] = AbstractValue(Kind.SHARED, carry[i].taints | Taint.COUNT, ratio=None)
                 totals[i] = "reduce_sum"
-        return dataclasses.replace(action, results=results, totals=totals)
+        return action._replace(results=results, totals=totals)
 
     def _opaque_call(self, at: MatchedEqn, nested: HigherOrder) -> Action:
         """Handles a jaxpr that can be read, but not rewritten, such as a `custom_vjp`'s.
@@ -205,5 +205,5 @@ def _entered_if_needed(
     action = Action(at.operands, results, bodies=bodies, is_merged=is_merged)
     # A counting pass has to get at the prints and checks in there, to leave them out.
     if action.changes_local or at.has_effects or not all(map(_can_scale, results, at.eqn.outvars)):
-        return dataclasses.replace(action, is_entered=True)
-    return dataclasses.replace(action, scales=_scales(results))
+        return action._replace(is_entered=True)
+    return action._replace(scales=_scales(results))

@@ -3,15 +3,12 @@
 A key is recognized by its use, so neither where it came from nor an array's shape matters.
 """
 
-import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 from jax.extend import core
 
-from zeropp_jax._compat import open_jaxpr
-from zeropp_jax._jaxpr.interpret import user_line
+from zeropp_jax._jaxpr.interpret import inner_eqns, used_inputs, user_line
 from zeropp_jax._jaxpr.primitives import Tag, has_tag, shape_of, size_of
 from zeropp_jax._pytree.tree import is_key, may_be_raw_keys
 from zeropp_jax._step.microbatches.abstract import Action, Kind, Taint
@@ -34,7 +31,7 @@ def with_folded_keys(at: MatchedEqn, action: Action) -> Action:
     if not keys:
         return action
     results = [x.tainted(Taint.VARYING | Taint.LOCAL_INDEX) for x in action.results]
-    return dataclasses.replace(action, keys=keys, results=results)
+    return action._replace(keys=keys, results=results)
 
 
 def _varies(at: MatchedEqn, operand: int) -> bool:
@@ -53,11 +50,13 @@ def _keys(at: MatchedEqn) -> list[int]:
         return [] if _is_fixed(at) else [0]
     if not list(core.jaxprs_in_params(eqn.params)):
         return []
-    inside = list(_inner_eqns(eqn))
+    inside = list(inner_eqns(eqn))
     typed = [i for i, x in enumerate(eqn.invars) if is_key(x.aval)]
     raw = [i for i, x in enumerate(eqn.invars) if may_be_raw_keys(x.aval)]
     if all(x.primitive.name != "random_wrap" for x in inside):
-        raw = [i for i in raw if _is_only_for_backward(eqn, i)]  # Nothing else can draw from one.
+        # Only a backward rule can draw from a raw key then: one that the forward function ignores.
+        is_vjp = at.name == "custom_vjp_call"
+        raw = [i for i in raw if is_vjp and i not in used_inputs(eqn.params["call_jaxpr"])]
     if not typed + raw and any(has_tag(x, Tag.RANDOM) for x in inside):
         raise ValueError(
             f"The loss makes a PRNG key inside {at.name} at {user_line(eqn)}, so all microbatches "
@@ -71,19 +70,3 @@ def _is_fixed(at: MatchedEqn) -> bool:
     if at.whole is None or at.operands[0].kind is not Kind.SHARED or any(at.result_batch_dims()):
         return False
     return Taint.ARGUMENTS not in at.operands[0].taints and size_of(at.eqn.outvars[0]) > 1
-
-
-def _is_only_for_backward(eqn: core.JaxprEqn, operand: int) -> bool:
-    """Says whether it is an operand of a `custom_vjp` that the forward function does not read."""
-    if eqn.primitive.name != "custom_vjp_call":
-        return False
-    jaxpr, _ = open_jaxpr(eqn.params["call_jaxpr"])
-    used = [*jaxpr.outvars, *(x for inner in jaxpr.eqns for x in inner.invars)]
-    return not any(x is jaxpr.invars[operand] for x in used)
-
-
-def _inner_eqns(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
-    for body in core.jaxprs_in_params(eqn.params):
-        for inner in open_jaxpr(body)[0].eqns:
-            yield inner
-            yield from _inner_eqns(inner)

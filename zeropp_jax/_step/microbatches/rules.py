@@ -4,7 +4,6 @@ What matters most is whether the operands and the results have a batch dimension
 `_jaxpr/primitives.py` says what kind of primitive it is, and in which operands it is linear.
 """
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -91,7 +90,7 @@ def _layer(at: MatchedEqn, taints: Taint) -> Action:
     differs = any(x.used(use, 1).ratio != 1 for x, use in zip(at.operands, uses, strict=True))
     action = _local(at, Kind.BATCHED, taints)
     if differs and Taint.PER_CHANNEL not in taints:
-        return dataclasses.replace(action, uses=uses, is_merged=True)
+        return action._replace(uses=uses, is_merged=True)
     return action
 
 
@@ -131,8 +130,9 @@ def _reduces_batch(at: MatchedEqn) -> Action:
         if Taint.WEIGHTS not in taints and at.has_tag(Tag.SUM | Tag.EXTREME):
             total = AbstractValue(Kind.SHARED, taints | Taint.COUNT, ratio=None)
             reduction = name if at.has_tag(Tag.EXTREME) else "reduce_sum"
-            action = _rerun(at, Kind.SUM, uses, taints)
-            return dataclasses.replace(action, results=[total], totals={0: reduction})
+            return _rerun(at, Kind.SUM, uses, taints)._replace(
+                results=[total], totals={0: reduction}
+            )
     return _local(at, Kind.UNKNOWN if is_number else Kind.MIXED, taints)
 
 
@@ -152,7 +152,7 @@ def _unbatched(at: MatchedEqn) -> Action:
         return _local(at, Kind.MIXED if mixes and not selects else Kind.UNKNOWN)
     if max(kinds) is not Kind.SUM:
         return _local(at, max(kinds))
-    if at.in_row_loop:  # Each iteration adds its own term, and nothing else keeps a sum's form.
+    if at.in_row_loop:  # Each iteration adds its own term. Nothing else keeps a sum's form.
         adds = at.has_tag(Tag.ADDITION | Tag.ELIDED)
         return _rerun(at, Kind.SUM, _whole(at)) if adds else _local(at, Kind.UNKNOWN)
     factors = {x.ratio for i, x in enumerate(operands) if i not in terms}
@@ -183,26 +183,27 @@ def _terms(at: MatchedEqn) -> Sequence[int] | None:
     return terms if set(varying) <= set(terms) else None
 
 
-def _local(at: MatchedEqn, kind: Kind, taints: Taint | None = None) -> Action:
+def _local(
+    at: MatchedEqn, kind: Kind, taints: Taint | None = None, is_zero: bool = False
+) -> Action:
     """Makes the action for results that have only a local version."""
     taints = at.taints if taints is None else taints
     if at.has_effects:  # This keeps it out of the counting passes.
         taints |= Taint.WEIGHTS | Taint.ARGUMENTS
-    result = AbstractValue(kind, taints & ~Taint.PER_CHANNEL, cause=_cause(at, kind, taints))
+    cause = _cause(at, kind, taints)
+    result = AbstractValue(kind, taints & ~Taint.PER_CHANNEL, is_zero=is_zero, cause=cause)
     return Action(at.operands, [result] * len(at.eqn.outvars), guarded=_pole(at))
 
 
 def _rerun(at: MatchedEqn, kind: Kind, uses: Sequence[Use], taints: Taint | None = None) -> Action:
     """Makes the action that runs the equation again, if needed, for the whole versions."""
     used = [x.used(use, at.split.count) for x, use in zip(at.operands, uses, strict=True)]
-    is_zero = at.has_tag(Tag.ELIDED) and all(x.is_zero for x in used)
     taints = abstract.taints_of(used) if taints is None else taints
     if at.has_effects:
         return _local(at, kind if kind is Kind.BATCHED else Kind.UNKNOWN, taints)
     if all(x.ratio == 1 for x in used):
-        action = _local(at, kind, taints)
-        results = [dataclasses.replace(x, is_zero=is_zero) for x in action.results]
-        return dataclasses.replace(action, results=results)
+        is_zero = at.has_tag(Tag.ELIDED) and all(x.is_zero for x in used)
+        return _local(at, kind, taints, is_zero)
     result = AbstractValue(kind, taints, _ratio(at, used), cause=_cause(at, kind, taints))
     return Action(at.operands, [result] * len(at.eqn.outvars), uses, guarded=_pole(at))
 
