@@ -14,7 +14,7 @@ import estimate as benchmark
 import zeropp_jax as zpp
 from gpt import GPT
 from helpers import mesh_of, own_mesh
-from zeropp_jax._cli import quantities
+from zeropp_jax._cli import arguments
 from zeropp_jax._cli.main import main
 from zeropp_jax._report import estimate
 
@@ -40,42 +40,96 @@ def row_of(result, recipe, stage=3, hpz=True):
     return next(x for x in json.loads(result[1])["plans"] if key(x) == (recipe, stage, hpz))
 
 
+N = 512**2  # The elements of the leaf below, which is computed in bfloat16.
+INT8 = 1 + 4 / 256  # Bytes an element, with the scales.
+# A device's float32 share of its node's sum, and a number for each zero flag of two shards. Each
+# has flags for 64 rows and 512 columns, padded to a multiple of 128.
+FLAGGED = 4 * (N / 4 + 2 * 640)
+SETUPS = {  # The mesh's replicas, nodes and devices a node, and the number of micro-batches.
+    "plain": ((1, 2, 4), 2),
+    "replicas": ((2, 2, 2), 1),
+    "tied": ((1, 2, 4), 2),
+    "small": ((1, 2, 4), 2),
+    "undivided": ((1, 3, 2), 2),  # No dimension can be split across the three nodes.
+}
+STAGES = {
+    **{f"stage{n}": dict(stage=n) for n in range(4)},
+    "hpZ": dict(stage=3, secondary_partition=True),
+    "hpZ-eager": dict(stage=3, secondary_partition=True, accumulate_in_node=False),
+}
+
+
 @pytest.mark.parametrize(
-    ("shape", "microbatches", "small", "tied", "chosen"),
+    ("setup", "stage", "recipe", "copies", "buffers"),
     [
-        ((1, 2, 4), 2, False, False, slice(0, None, 2)),
-        ((2, 2, 2), 1, False, False, slice(1, None, 3)),
-        ((1, 2, 4), 2, False, True, slice(8, None, 5)),
-        ((1, 2, 4), 2, True, False, slice(9, None, 4)),
-        ((1, 3, 2), 2, False, False, slice(11, None, 3)),
+        ("plain", "stage0", "unquantized", 2 * N, 4 * N),
+        ("plain", "stage1", "paper", 2 * N, 4 * N),
+        ("plain", "stage1", "int4-differences", 2 * N, 4 * N),
+        ("plain", "stage2", "unquantized", 2 * N, 0),
+        ("plain", "stage2", "default", 2 * N, 0),
+        ("plain", "stage2", "int2-differences", 2 * N, 0),
+        ("plain", "stage3", "unquantized", 2 * N / 8, 0),
+        ("plain", "stage3", "paper", INT8 * N / 8, 0),
+        ("plain", "hpZ", "unquantized", 2 * N / 4, 4 * N / 4),
+        ("plain", "hpZ", "default", INT8 * N / 4, FLAGGED),
+        ("plain", "hpZ", "int2-differences", (2 + INT8) * N / 4, FLAGGED),
+        ("plain", "hpZ-eager", "paper", INT8 * N / 4, 0),
+        ("plain", "hpZ-eager", "int4-differences", (2 + INT8) * N / 4, 0),
+        ("replicas", "stage1", "unquantized", 2 * N, 4 * N),
+        ("replicas", "stage1", "int4-differences", 2 * N, 4 * N),
+        ("replicas", "stage2", "paper", 2 * N, 0),
+        ("replicas", "stage3", "default", INT8 * N / 4, 0),
+        ("replicas", "hpZ", "default", INT8 * N / 2, 0),
+        ("replicas", "hpZ", "int2-differences", (2 + INT8) * N / 2, 0),
+        ("tied", "stage2", "default", 2 * N, FLAGGED),
+        ("tied", "stage3", "unquantized", 2 * N / 4, 4 * N / 4),
+        ("tied", "hpZ", "int2-differences", (2 + INT8) * N / 4, FLAGGED),
+        ("small", "stage2", "int4-differences", 2 * N, 4 * N),
+        ("small", "stage3", "default", 2 * N, 4 * N),
+        ("small", "hpZ", "int4-differences", 2 * N / 4 + 2 * N, 4 * N),
+        ("small", "hpZ-eager", "default", 2 * N, 4 * N),
+        ("undivided", "stage3", "unquantized", 2 * N / 2, 0),
+        ("undivided", "hpZ", "unquantized", 2 * N / 2, 4 * N / 2),
+        ("undivided", "hpZ-eager", "default", INT8 * N / 2, 0),
+        ("undivided", "hpZ-eager", "int4-differences", (2 + INT8) * N / 2, 0),
     ],
-    ids=["plain", "replicas", "tied", "small", "undivided"],
+    ids=lambda x: x if isinstance(x, str) else f"{x / N:.2f}",
 )
-def test_a_leafs_bytes_are_those_of_report(shape, microbatches, small, tied, chosen):
+def test_a_leafs_memory_is_the_sum_by_hand_and_its_traffic_the_traced_one(
+    setup, stage, recipe, copies, buffers
+):
     def loss(w, x):
         x = x.astype(w["w"].dtype) * w["gain"] @ w["w"]
         return (jnp.tanh(x) @ w["w"] if tied else x).astype(jnp.float32).sum()
 
+    (shape, microbatches), tied = SETUPS[setup], setup == "tied"
     mesh = own_mesh(**dict(zip(("replica", "node", "local"), shape, strict=True)))
     params = {
         "w": jax.ShapeDtypeStruct((512, 512), jnp.float32),
         "gain": jax.ShapeDtypeStruct((), jnp.float32),  # So that the backward pass needs `w`.
     }
-    x, job = jnp.ones((48, 512)), estimate.Job(512**2, 512, microbatches=microbatches)
-    for _, options, bits in list(estimate.candidates(microbatches))[chosen]:
-        options |= dict(compute_dtype=jnp.bfloat16, min_shard_size=2**20 if small else 2)
-        zero = zpp.Zero(mesh, replica_axis="replica", **options)
-        copy = jax.eval_shape(zero.init_weight_copy, params) if bits else None
-        want = zero.report(
-            loss, params, x, microbatches=microbatches, weight_copy=copy, refresh=bits
-        )
-        plan = estimate.abstract_plan(*shape, **options)
-        got = estimate.estimate_leaf(plan, job, bits, (512, 512), tied=tied)
-        assert got.state_bytes == 3 * got.gradient_bytes == 3 * (want.trained_bytes - 4)
-        gain = zero.report(lambda g, x: (g * x).sum(), params["gain"], x, microbatches=microbatches)
-        assert got.cross_node_bytes == want.cross_node_bytes - gain.cross_node_bytes, options
-        for name in ("weight_copy_bytes", "gradient_buffer_bytes"):
-            assert getattr(got, name) == pytest.approx(getattr(want, name), abs=100), options
+    x, job = jnp.ones((48, 512)), estimate.Job(N, 512, microbatches=microbatches)
+    ((options, bits),) = (
+        (options, bits)
+        for name, options, bits in estimate.candidates(microbatches)
+        if name == recipe
+        and {k: v for k, v in options.items() if "quant" not in k} == STAGES[stage]
+    )
+    options |= dict(compute_dtype=jnp.bfloat16, min_shard_size=2**20 if setup == "small" else 2)
+    zero = zpp.Zero(mesh, replica_axis="replica", **options)
+    copy = jax.eval_shape(zero.init_weight_copy, params) if bits else None
+    report = zero.report(loss, params, x, microbatches=microbatches, weight_copy=copy, refresh=bits)
+    plan = estimate.abstract_plan(*shape, **options)
+    got = estimate.estimate_leaf(plan, job, bits, (512, 512), tied=tied)
+
+    shards = 1 if stage == "stage0" else {"replicas": 4, "undivided": 2}.get(setup, 8)
+    assert got.state_bytes == 3 * got.gradient_bytes == 3 * (report.trained_bytes - 4)
+    assert got.gradient_bytes == 4 * N / shards
+    for found in got, report:  # The report also counts the scalar.
+        memory = found.weight_copy_bytes, found.gradient_buffer_bytes
+        assert memory == pytest.approx((copies, buffers), abs=100)
+    gain = zero.report(lambda g, x: (g * x).sum(), params["gain"], x, microbatches=microbatches)
+    assert got.cross_node_bytes == report.cross_node_bytes - gain.cross_node_bytes
 
 
 @pytest.mark.slow
@@ -96,6 +150,7 @@ def test_the_examples_compiled_step(run, shape, recipe, hpz, microbatches, tied)
     assert (row["state_bytes"], row["cross_node_bytes"]) == pytest.approx(want, rel=0.05)
 
 
+@pytest.mark.quick
 def test_a_large_model_by_hand(run):
     result = run(*CLUSTER, "--bandwidth", "100Gbit", "--device-memory", "20GB", "--json")
     plain, default = row_of(result, "unquantized", hpz=False), row_of(result, "default")
@@ -110,6 +165,7 @@ def test_a_large_model_by_hand(run):
     assert (offloaded["host_bytes"], offloaded["fits"]) == (close(8 * 70e9 / 64), None)
 
 
+@pytest.mark.quick
 def test_nodes_that_do_not_divide_the_width_hold_copies(run):
     words = *CLUSTER, "--nodes", 6, "--json"
     guessed, given = run(*words), run(*words, "--width", 6144)
@@ -133,6 +189,7 @@ def test_the_table_needs_no_device():
 
 
 @pytest.mark.parametrize(("params", "nodes", "local_size"), [(1, 1, 1), ("1T", 1, 7), (9, 999, 3)])
+@pytest.mark.quick
 def test_odd_sizes(run, params, nodes, local_size):
     words = "--nodes", nodes, "--devices-per-node", local_size, "--device-memory", "1GB", "--json"
     for row in json.loads(run("--params", params, *words)[1])["plans"]:
@@ -162,12 +219,13 @@ def test_a_config_comes_first_and_sets_the_job(run, tmp_path):
 @pytest.mark.parametrize(
     ("parse", "texts", "value"),
     [
-        (quantities.count, ["1.5B", "1500m", "1.5e9", "1_500_000_000", "1.5 G"], 15 * 10**8),
-        (quantities.size, ["80GB", "80gb", "80G", "0.08 TB", "8e10B"], 80 * 10**9),
-        (quantities.size, ["16GiB", "16Gi"], 2**34),
-        (quantities.rate, ["100Gbit", "100 Gbit/s", "100Gbps", "100Gb/s", "12.5GB/s"], 12.5e9),
+        (arguments.count, ["1.5B", "1500m", "1.5e9", "1_500_000_000", "1.5 G"], 15 * 10**8),
+        (arguments.size, ["80GB", "80gb", "80G", "0.08 TB", "8e10B"], 80 * 10**9),
+        (arguments.size, ["16GiB", "16Gi"], 2**34),
+        (arguments.rate, ["100Gbit", "100 Gbit/s", "100Gbps", "100Gb/s", "12.5GB/s"], 12.5e9),
     ],
 )
+@pytest.mark.quick
 def test_units(parse, texts, value):
     assert {parse(text) for text in texts} == {value}
 
@@ -186,6 +244,7 @@ def test_units(parse, texts, value):
         ("--config", "absent.json"),
     ],
 )
+@pytest.mark.quick
 def test_bad_input_gets_one_line(run, option, text):
     status, out, err = run(*CLUSTER, option, text)
     assert (status, out, err.count("\n")) == (2, "", 1)

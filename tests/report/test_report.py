@@ -20,7 +20,7 @@ from helpers import mesh_of, mlp, mlp_loss, normal
         ("2x4", dict(min_shard_size=2**20), {"qwZ", "hpZ", "qgZ in-node", "qgZ cross-node"}),
     ],
 )
-def test_idle_options_are_shown_as_inactive(mesh, options, inactive):
+def test_options_that_do_nothing_are_shown_as_inactive(mesh, options, inactive):
     report = zpp.Zero.plus_plus(mesh_of(mesh), **options).report(mlp_loss, *mlp())
     assert {name for name, state in report.options.items() if "inactive" in state} == inactive
     assert str(report).count("inactive") == len(inactive)
@@ -66,6 +66,24 @@ def test_each_leaf_is_described_from_abstract_arrays_even_under_strict():
     assert "test_report.py" in lines["sorted"]
     assert "at least" in lines["cross-node"]
     assert lines["kernels"].split() == ["kernels", "xla"]
+
+
+@pytest.mark.quick
+def test_a_leafs_note_gives_the_reasons_for_its_route():
+    def loss(p, x):
+        return (x @ p["tied"] @ p["once"] @ p["tied"] + p["bias"]).sum()
+
+    params = normal({"bias": (128,), "once": (128, 128), "tied": (128, 128)})
+    report = zpp.Zero(mesh_of()).report(loss, params, normal((8, 128)))
+    notes = [leaf.note for leaf in report.leaves]
+    assert notes == ["small", "", "used more than once, so kept whole in each node"]
+
+
+@pytest.mark.quick
+def test_a_report_leaks_no_tracer():
+    with jax.checking_leaks():
+        report = zpp.Zero(mesh_of()).report(mlp_loss, *mlp(), trainable=False)
+    assert report.trained_bytes == 0
 
 
 @pytest.mark.parametrize(

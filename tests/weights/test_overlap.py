@@ -1,4 +1,4 @@
-"""Sending weights and gradients beside compute changes neither the results nor the bytes."""
+"""Overlapping collectives with compute changes neither the results nor the bytes."""
 
 import dataclasses
 import re
@@ -47,13 +47,13 @@ def layer_shapes(*stack):
 def scanned(length=3, wrapper=jax.checkpoint, **options):
     """The scan also takes an input that is no weight, and gives an output for each layer."""
 
-    def turn(x, entries):
+    def body(x, entries):
         x = wrapper(layer)(x, entries[0]) * entries[1]
         return x, jnp.mean(x**2)
 
     def loss(p, x):
         gains = 1 / jnp.arange(1, length + 1)
-        x, sizes = lax.scan(turn, x @ p["tied"], (p["layers"], gains), **options)
+        x, sizes = lax.scan(body, x @ p["tied"], (p["layers"], gains), **options)
         return jnp.mean(jnp.cos(1 + x @ p["tied"].T)) + sizes @ gains
 
     return loss, normal({"tied": (WIDTH, WIDTH), "layers": layer_shapes(length)}, scale=0.2)
@@ -73,8 +73,8 @@ def looped(wrapper=jax.checkpoint):
 MODELS = {
     "scan": scanned(),
     "loop": looped(),
-    "one turn": scanned(1),
-    "two turns": scanned(2),
+    "one layer": scanned(1),
+    "two layers": scanned(2),
     "reverse": scanned(reverse=True),
     "unrolled by two": scanned(4, unroll=2),
     "unrolled": scanned(unroll=True),
@@ -83,7 +83,7 @@ MODELS = {
 }
 QUICK = {
     *((model, name) for model in ("scan", "loop") for name in ("stage2", "stage3", "hpZ")),
-    ("one turn", "hpZ"),
+    ("one layer", "hpZ"),
     ("reverse", "stage3"),
     ("reverse", "hpZ"),
     ("unrolled", "stage3"),
@@ -158,12 +158,12 @@ def split_at_zero(p, x):
 
 
 def with_a_ref(p, x):
-    def turn(x, entries):
+    def body(x, entries):
         entries[1][...] = lax.stop_gradient(x.mean())
         return layer(x, entries[0])
 
     means = jax.new_ref(jnp.zeros(3))
-    return over(turn, x, (p, means)) + means[...].sum()
+    return over(body, x, (p, means)) + means[...].sum()
 
 
 def over_a_whole_weights_rows(p, x):
@@ -171,14 +171,14 @@ def over_a_whole_weights_rows(p, x):
 
 
 def with_a_teacher(p, x):
-    def turn(xs, p):
+    def body(xs, p):
         return layer(xs[0], p[0]), lax.stop_gradient(layer(xs[1], p[1]))
 
     xs = x, x
     if isinstance(p, tuple):
-        return jnp.subtract(*over(turn, xs, p))
+        return jnp.subtract(*over(body, xs, p))
     for pair in p:
-        xs = turn(xs, pair)
+        xs = body(xs, pair)
     return jnp.subtract(*xs)
 
 
@@ -199,7 +199,7 @@ STACK, LAYER = (normal(layer_shapes(*stack), scale=0.1) for stack in [(3,), ()])
         (with_a_teacher, [(LAYER, jax.tree.map(jnp.negative, LAYER))] * 2, "stage3"),
         (with_a_scanned_penalty, STACK, "hpZ"),
     ],
-    ids=["no turns", "ref", "rows", "scanned teacher", "looped teacher", "penalty"],
+    ids=["no layers", "ref", "rows", "scanned teacher", "looped teacher", "penalty"],
 )
 def test_an_unusual_scan_or_an_unused_gradient_adds_no_bytes(f, params, name):
     def loss(p, x):

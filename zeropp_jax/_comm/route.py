@@ -1,4 +1,4 @@
-"""How one leaf travels: its levels, and the formats of its hops."""
+"""A leaf's route: the levels that it is held at, its formats on the wire, and its schedule."""
 
 import dataclasses
 import enum
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from pallas_kernels._rows import Rows
+from pallas_kernels._internal import Rows
 from zeropp_jax._comm import zero_flags
 from zeropp_jax._comm.codec import Codec, CodecPair
 from zeropp_jax._comm.wire import Format, Packed, Plain
@@ -26,25 +26,57 @@ class Level(enum.IntEnum):
     DEVICE = 2
 
 
+class Schedule(enum.Enum):
+    """When a leaf's compute weight is made from the shards, and its gradient sink is reduced.
+
+    Attributes:
+      BUCKETED: Once, outside the function, in collectives that it shares with other small leaves.
+      HOISTED: Once, outside the function, with all layers of a stack together.
+      HOISTED_OVERLAPPED: The same. What each use still has to send, because a level is below
+        `DEVICE`, is ordered by barriers to run beside the neighbouring layer's compute.
+      PER_LAYER: For each layer of a stack, where the function takes that layer.
+      PREFETCHED: For each layer, during the compute of the layer before it.
+    """
+
+    BUCKETED = enum.auto()
+    HOISTED = enum.auto()
+    HOISTED_OVERLAPPED = enum.auto()
+    PER_LAYER = enum.auto()
+    PREFETCHED = enum.auto()
+
+    @property
+    def is_hoisted(self) -> bool:
+        return self not in (Schedule.PER_LAYER, Schedule.PREFETCHED)
+
+    @property
+    def is_overlapped(self) -> bool:
+        return self in (Schedule.HOISTED_OVERLAPPED, Schedule.PREFETCHED)
+
+
 @dataclasses.dataclass(frozen=True)
 class Route:
-    """All that is decided about how one leaf travels.
+    """Everything that is decided about how one leaf is communicated.
+
+    Routes are static arguments of `jit` and keys of buckets. So the last two fields, which change
+    none of a leaf's own operations, are left out of `==` and `hash`.
 
     Attributes:
       layout: How the master is split.
-      dtype: What the leaf is computed in.
-      sum_dtype: What its gradient is summed in.
-      weights: The format of its value on both hops.
+      dtype: The dtype of the compute weight.
+      sum_dtype: The dtype in which its gradient is summed.
+      weights: The format of its weights in both all-gathers.
       in_node: The format of its gradient inside a node.
       cross_node: The format of its gradient across nodes.
-      value: The level at which its value is kept between uses.
-      sink: The level at which the gradients of its uses are summed. `None` if it is frozen.
-      early: Whether a stack is brought to those levels whole, instead of layer by layer.
-      copy: The level of a lasting copy that its value is made from, instead of from the master.
-      spans: What the flags of its gradient span. `None` unless a hop quantizes that.
+      compute_level: The level at which the compute weight is kept between uses.
+      grad_sink_level: The level at which the gradients of its uses are summed. `None` if frozen.
+      copy_level: If the compute weight is made from a persistent copy, the level of that.
+      schedule: When its collectives run.
+      spans: What the zero flags of its gradient span. `None` unless a hop quantizes the gradient.
       masked: Whether its partial gradients come with their *reach*: an array of the same shape
-        that is zero where masks and slices keep the loss from the leaf. All devices work out the
-        same, so it never travels.
+        that is zero where masks and slices keep the loss from the leaf. Every device computes the
+        same reach, so it is never sent.
+      prefetch_group: If it is overlapped and no scan takes it, the number of its group of leaves.
+      reasons: Why it is routed differently from most leaves, in the words of the report.
     """
 
     layout: Layout
@@ -53,18 +85,37 @@ class Route:
     weights: Format
     in_node: Format
     cross_node: Format
-    value: Level = Level.SHARD
-    sink: Level | None = Level.SHARD
-    early: bool = False
-    copy: Level | None = None
+    compute_level: Level = Level.SHARD
+    grad_sink_level: Level | None = Level.SHARD
+    copy_level: Level | None = None
+    schedule: Schedule = Schedule.HOISTED
     spans: zero_flags.Spans | None = None
     masked: bool = False
+    prefetch_group: int | None = dataclasses.field(default=None, compare=False)
+    reasons: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+
+    def because(self, reason: str) -> Self:
+        return dataclasses.replace(self, reasons=(*self.reasons, reason))
+
+    def with_compute_level(self, level: Level) -> Self:
+        return dataclasses.replace(self, compute_level=level)
+
+    def with_sink_level(self, level: Level | None) -> Self:
+        return dataclasses.replace(self, grad_sink_level=level)
+
+    @property
+    def copy(self) -> Level | None:  # TEMPORARY
+        return self.copy_level
+
+    @property
+    def sink(self) -> Level | None:  # TEMPORARY
+        return self.grad_sink_level
 
     def with_layout(self, layout: Layout) -> Self:
         return dataclasses.replace(self, layout=layout)
 
     def with_flags(self, spans: zero_flags.Spans, *, masked: bool = False) -> Self:
-        """The same with flags, if the gradient is quantized. They take at most a bit an element."""
+        """Adds zero flags if the gradient is quantized. They take at most a bit an element."""
         if isinstance(self.in_node, Plain) and isinstance(self.cross_node, Plain):
             return self
         flags = zero_flags.count(self.layout, spans)
@@ -85,12 +136,13 @@ class Route:
     @property
     def is_whole(self) -> bool:
         """Whether each device keeps all of the leaf, so that its uses send nothing."""
-        return self.value == Level.DEVICE and self.sink in (Level.DEVICE, None)
+        return self.compute_level == Level.DEVICE and self.grad_sink_level in (Level.DEVICE, None)
 
     @property
     def crosses_once(self) -> bool:
-        """Whether its value crosses nodes as it is made, and not at each use or never."""
-        return self.value > Level.SHARD and self.copy is None and self.layout.node_dim is not None
+        """Whether it is all-gathered across nodes when it is made, not at each use or never."""
+        from_shards = self.copy_level is None and self.layout.node_dim is not None
+        return from_shards and self.compute_level > Level.SHARD
 
     @property
     def piece_size(self) -> int:
@@ -99,20 +151,20 @@ class Route:
         return math.ceil(self.layout.rows_shape[-1] / math.prod(self.layout.copies) / block) * block
 
     @property
-    def value_spec(self) -> PartitionSpec:
-        """The value as a global array."""
-        layout, mesh_info = self.layout, self.mesh_info
-        if self.value == Level.DEVICE:
+    def compute_spec(self) -> PartitionSpec:
+        """The sharding of the compute weight as a global array."""
+        layout, level = self.layout, self.compute_level
+        if level == Level.DEVICE:
             return layout.whole_spec
         return self._flat_spec(
-            None if layout.local_dim is None else mesh_info.local,
-            None if layout.node_dim is None or self.value == Level.NODE else mesh_info.node,
+            None if layout.local_dim is None else self.mesh_info.local,
+            None if layout.node_dim is None or level == Level.NODE else self.mesh_info.node,
         )
 
     @property
     def sink_spec(self) -> PartitionSpec:
-        """The sink as a global array, with an entry for each part of the batch."""
-        if self.sink == Level.NODE:
+        """The sharding of the gradient sink, which has an entry for each part of the batch."""
+        if self.grad_sink_level == Level.NODE:
             return self._flat_spec(self.mesh_info.batch_axes, None)
         return jax.P(self.mesh_info.batch_axes, *self.layout.whole_spec)
 
@@ -121,15 +173,15 @@ class Route:
 
     @property
     def sink_shape(self) -> tuple[int, ...]:
-        """One device's partial gradient, and after it on a first axis any reach."""
-        if self.sink == Level.SHARD:
+        """One device's part of the gradient sink. If `masked`, the reach is a second entry."""
+        if self.grad_sink_level == Level.SHARD:
             return (1, *self.layout.shard_shape)
-        shape = self.node_rows.shape if self.sink == Level.NODE else self.layout.shape
-        return (1 + self.masked, *shape)
+        shape = self.node_rows.shape if self.grad_sink_level == Level.NODE else self.layout.shape
+        return (2 if self.masked else 1, *shape)
 
     @property
     def node_rows(self) -> Rows:
-        """A gradient at the node level, with a number for each bit that its flags take."""
+        """The rows of a node-level gradient, with room for one number for each zero flag."""
         layout = self.layout
         shape = layout.parts[1] * layout.copies[1], *layout.rows_shape[:-1], self.piece_size
         return Rows.last_axis(shape, room=8 * self.cross_node.room)
@@ -145,20 +197,30 @@ def make_route(
     reduce_dtype: DTypeLike | None = None,
     force_codecs: bool = False,
 ) -> Route:
-    """A route from shard to shard. A hop with no peers rounds nothing, unless that is forced."""
+    """Makes a route whose two levels are `SHARD`, with a format for each hop.
+
+    Args:
+      layout: How the master is split.
+      master_dtype: Its dtype. Gradients are summed in float32, or in float64 for such a master.
+      dtype: The dtype of the compute weight.
+      codec: The codec of the weights, if any.
+      gradient_codecs: Those of the gradient, inside a node and across nodes.
+      reduce_dtype: The dtype in which an unquantized gradient is sent, if not `dtype`.
+      force_codecs: Whether to quantize even on a hop that has no peers to send to.
+    """
     mesh_info, (in_node, cross_node) = layout.mesh_info, gradient_codecs
     sum_dtype = jnp.dtype(jnp.float32)
     if jnp.dtype(master_dtype) == jnp.float64:
         sum_dtype = jax.dtypes.canonicalize_dtype(master_dtype)
 
-    def wire_format(codec: Codec | None, travels: bool, plain: DTypeLike) -> Format:
-        return Packed(codec) if codec and (travels or force_codecs) else Plain(jnp.dtype(plain))
+    def wire_format(codec: Codec | None, has_peers: bool, plain: DTypeLike) -> Format:
+        return Packed(codec) if codec and (has_peers or force_codecs) else Plain(jnp.dtype(plain))
 
     def gradient_format(codec: Codec | None, peers: int) -> Format:
         return wire_format(codec, peers > 1, (reduce_dtype or dtype) if peers > 1 else sum_dtype)
 
     inside = gradient_format(in_node, mesh_info.local_size)
-    if mesh_info.is_torus:  # The collective sums in the dtype that travels.
+    if mesh_info.is_torus:  # The collective sums in the dtype that it sends.
         inside = Plain(jnp.dtype(reduce_dtype or sum_dtype), scattered=True)
     return Route(
         layout,

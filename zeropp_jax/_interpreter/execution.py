@@ -1,13 +1,16 @@
-"""Evaluates a jaxpr as the analysis decided."""
+"""Evaluates a jaxpr, and applies to each equation the action that analysis chose for it.
+
+A value is either an array or an expression of weights. Control flow is built again with JAX's own
+functions, so that weights can enter its bodies while they are still sharded.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.extend import core
 
@@ -21,42 +24,39 @@ from zeropp_jax._interpreter.actions import (
     UserIsland,
 )
 from zeropp_jax._interpreter.expression import Deferred, Expression, linearize, substitute, unstack
-from zeropp_jax._interpreter.island import run_island, run_own_island
-from zeropp_jax._interpreter.operation import DeferredOp, squeeze
+from zeropp_jax._interpreter.island import run_island, run_user_island
+from zeropp_jax._interpreter.operation import DeferredOp
 from zeropp_jax._interpreter.prefetch_queue import PrefetchQueue
 from zeropp_jax._jaxpr.higher_order import Form, higher_order
 from zeropp_jax._jaxpr.interpret import bind, interpret, source_of
-from zeropp_jax._jaxpr.primitives import shape_of
 from zeropp_jax._sharding.explicit_axes import is_explicit, typed_as, untyped
 from zeropp_jax._sharding.mesh_info import MeshInfo
-from zeropp_jax._weights import prefetch_scan
+from zeropp_jax._weights import prefetch_scan, regather
 from zeropp_jax._weights.accumulator import GradAccumulator
-from zeropp_jax._weights.prefetch import gather_layer, is_refetched
-from zeropp_jax._weights.weight import Weight
+from zeropp_jax._weights.weight import Weight, is_weight
 
 
 @dataclasses.dataclass(frozen=True)
 class Execution:
-    """Runs one scope of a program.
+    """Runs the equations of one jaxpr: the function's own, or a body of its control flow.
 
     Attributes:
       mesh_info: The devices.
-      refetch: Whether islands must drop their weights themselves. Directly under the user's `remat`
-        they are fetched again anyway, and a third fetch would cost a third more traffic.
-      accumulator: The totals that gradients are added to. Only the outermost scope can thread them.
-      prefetches: The weights to send ahead, which only that scope does too.
-      looped: For a scan's turn, whether it runs inside a loop. If not, XLA could merge what a
-        `remat` computes again with the forward pass.
+      refetch: Whether islands have to free their gathered weights themselves. Directly under the
+        user's `remat` those are gathered again anyway, and a third time would only add traffic.
+      accumulator: The totals that gradients are added to. It has some only at the top level.
+      prefetches: The queue of weights to prefetch, also only at the top level.
+      in_loop: Where the innermost scan's iteration runs, as `regather.remat` describes.
     """
 
     mesh_info: MeshInfo
     refetch: bool = True
     accumulator: GradAccumulator = dataclasses.field(default_factory=GradAccumulator)
     prefetches: PrefetchQueue | None = None
-    looped: bool | None = None
+    in_loop: bool | None = None
 
     def run(self, closed: Any, actions: Sequence[Action], inputs: Sequence[Any]) -> list[Any]:
-        """The jaxpr's outputs. Some may still be expressions."""
+        """Returns the jaxpr's outputs, of which some may still be expressions."""
         remaining = iter(actions)
 
         def apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
@@ -66,20 +66,18 @@ class Execution:
         return self._untyped(interpret(closed, inputs, apply))
 
     def arrays(self, values: Sequence[Any], *, gather: bool) -> list[Any]:
-        """`values`, with each expression computed by XLA, from gathered weights or from masters."""
-        recipe, inputs = linearize(values)
-        return recipe(
-            [x.as_array(self.mesh_info, gather) if isinstance(x, Weight) else x for x in inputs]
-        )
+        """Has XLA compute the expressions in `values`, from gathered weights or from masters."""
+        graph, inputs = linearize(values)
+        return graph([x.as_array(self.mesh_info, gather) if is_weight(x) else x for x in inputs])
 
     def _untyped(self, values: list[Any]) -> list[Any]:
-        return (
-            [untyped(self.mesh_info, x) for x in values] if is_explicit(self.mesh_info) else values
-        )
+        if not is_explicit(self.mesh_info):
+            return values
+        return [untyped(self.mesh_info, x) for x in values]
 
     def _apply(self, eqn: core.JaxprEqn, action: Action, operands: list[Any]) -> Sequence[Any]:
-        if self.prefetches and _fetches(eqn, action, operands):
-            operands = self.prefetches.reach(self._untyped(operands))
+        if self.prefetches and _gathers(action, operands):
+            operands = self.prefetches.ensure_gathered(self._untyped(operands))
         if isinstance(action, Bind):
             return self._bind(eqn, self.arrays(operands, gather=action.gather))
         operands = self._untyped(operands)
@@ -91,7 +89,7 @@ class Execution:
             case Island():
                 return [run_island(self.mesh_info, eqn, action, operands, self.refetch)]
             case UserIsland():
-                return run_own_island(self.mesh_info, eqn, operands, self.refetch)
+                return run_user_island(self.mesh_info, eqn, operands, self.refetch)
             case Enter(nested, bodies) if nested.form is Form.CALL:
                 return self.run(nested.bodies[0], bodies[0], operands)
             case Enter():
@@ -108,7 +106,7 @@ class Execution:
             return bind(eqn, operands)
 
     def _enter(self, eqn: core.JaxprEqn, action: Enter, operands: list[Any]) -> list[Any]:
-        """Inside JAX's control flow, `None` takes the place of each weight that is only passed."""
+        """Runs control flow. Inside it, `None` stands for each weight that is passed through."""
         for i in action.gathered:
             (operands[i],) = self.arrays([operands[i]], gather=True)
         rules = {
@@ -127,19 +125,11 @@ class Execution:
         return self.arrays(_without(results, action.passed), gather=True)
 
     def _remat(self, eqn: core.JaxprEqn, action: Enter, operands: list[Any]) -> list[Any]:
-        policy, prevent_cse = eqn.params["policy"], eqn.params["prevent_cse"]
-        inner = dataclasses.replace(self, refetch=False)
-        layer = list(filter(is_refetched, linearize(operands)[1]))
+        def body(gathered: dict[Weight, Weight]) -> list[Any]:
+            inner = dataclasses.replace(self, refetch=False)
+            return inner._body(action, substitute(operands, gathered))
 
-        def body() -> list[Any]:
-            return inner._body(action, substitute(operands, gather_layer(layer)))
-
-        prevent_cse = self.looped is False or bool(np.any(prevent_cse))
-        if self.looped and layer:
-            # The loop keeps the two passes apart. A barrier would keep the gather in its own turn.
-            prevent_cse = False
-        policy = policy and _without_weights(policy)
-        return jax.checkpoint(body, policy=policy, prevent_cse=prevent_cse)()
+        return regather.remat(body, linearize(operands)[1], eqn.params, self.in_loop)
 
     def _cond(self, eqn: core.JaxprEqn, action: Enter, operands: list[Any]) -> list[Any]:
         run = functools.partial(self._body, action, operands[1:])
@@ -150,23 +140,19 @@ class Execution:
         _, consts, start, scanned = action.nested.split(operands)
         stacks = [unstack(x, 0) if isinstance(x, Expression) else (x, None) for x in scanned]
 
-        def turn(carry: list[Any], layers: list[Any], looped: bool) -> tuple[Any, list[Any]]:
-            inputs = [*consts, *_filled(carry, start)]
-            for (_, finish), layer in zip(stacks, layers, strict=True):
-                ndim = len(shape_of(eqn.invars[len(inputs)]))
-                inputs.append(_defer([squeeze(ndim, 0)], [finish(layer)]) if finish else layer)
-            inner = dataclasses.replace(self, refetch=True, looped=looped)
-            results = inner._body(action, inputs)
+        def body(carry: list[Any], layers: list[Any], in_loop: bool) -> tuple[Any, list[Any]]:
+            pairs = zip(stacks, layers, strict=True)
+            layers = [finish(x, keepdims=False) if finish else x for (_, finish), x in pairs]
+            inner = dataclasses.replace(self, refetch=True, in_loop=in_loop)
+            results = inner._body(action, [*consts, *_filled(carry, start), *layers])
             return results[: len(start)], results[len(start) :]
 
         carry, stacked = prefetch_scan.scan(
-            turn,
+            body,
             _without(start, action.passed),
-            [
-                prefetch_scan.unscheduled(layers) if i in action.unfetched else layers
-                for i, (layers, _) in enumerate(stacks, len(consts) + len(start))
-            ],
+            [layers for layers, _ in stacks],
             self.accumulator,
+            unfetched={i - len(consts) - len(start) for i in action.unfetched},
             **{name: eqn.params[name] for name in ("length", "reverse", "unroll")},
         )
         return [*carry, *stacked]
@@ -181,11 +167,13 @@ class Execution:
         )
 
 
-def _fetches(eqn: core.JaxprEqn, action: Action, operands: Sequence[Any]) -> bool:
-    """Whether weights among its operands may be needed. A `jit`'s equations say so themselves."""
+def _gathers(action: Action, operands: Sequence[Any]) -> bool:
+    """Says whether an action may all-gather its operands. In a `jit`, each equation is asked."""
     if isinstance(action, Bind):
         return action.gather and any(isinstance(x, Expression) for x in operands)
-    return not isinstance(action, Defer | SliceLayer) and eqn.primitive.name != "jit"
+    if isinstance(action, Enter):
+        return action.nested.form is not Form.CALL
+    return isinstance(action, Island | UserIsland)
 
 
 def _without(values: Sequence[Any], passed: Collection[int]) -> list[Any]:
@@ -203,31 +191,13 @@ def _defer(steps: Sequence[DeferredOp], operands: Sequence[Any]) -> Any:
 
 
 def _slice_layers(eqn: core.JaxprEqn, action: SliceLayer, operands: list[Any]) -> list[Expression]:
-    dim = action.dim
-    layers, finish = unstack(operands[0], dim)
-    last = [squeeze(len(shape_of(eqn.invars[0])), dim)] if eqn.primitive.name == "unstack" else []
-    results: list[Expression] = []
-    for entry in action.indices:
-        if entry is None:
-            take = functools.partial(
-                lax.dynamic_index_in_dim,
-                index=operands[1 + dim],
-                keepdims=False,
-                allow_negative_indices=False,
-            )
-        else:
-            take = functools.partial(lax.index_in_dim, index=entry, keepdims=False)
-        results.append(_defer(last, [finish(jax.tree.map(take, layers))]))
-    return results
+    layers, finish = unstack(operands[0], action.dim)
 
+    def take(index: int | None, x: jax.Array) -> jax.Array:
+        if index is not None:
+            return lax.index_in_dim(x, index, keepdims=False)
+        computed = operands[1 + action.dim]
+        return lax.dynamic_index_in_dim(x, computed, keepdims=False, allow_negative_indices=False)
 
-def _without_weights(policy: Callable[..., Any]) -> Callable[..., Any]:
-    """A `remat` policy that cannot save a fetched weight, as one that saves by default would."""
-
-    def saves(primitive: core.Primitive, *operands: Any, **params: Any) -> Any:
-        per_device = any(x.sharding.mesh.manual_axes for x in operands if hasattr(x, "sharding"))
-        if per_device and primitive.name not in ("conv_general_dilated", "dot_general", "name"):
-            return False
-        return policy(primitive, *operands, **params)
-
-    return saves
+    taken = (jax.tree.map(functools.partial(take, i), layers) for i in action.indices)
+    return [finish(x, keepdims=eqn.primitive.name != "unstack") for x in taken]

@@ -1,4 +1,7 @@
-"""Operations on weights that wait until the weights have been fetched."""
+"""Expressions of weights, such as a transpose or a mask, which run only after the all-gather.
+
+Deferring them keeps the weight in its sharded, encoded form until the island that uses it.
+"""
 
 import dataclasses
 import operator
@@ -8,15 +11,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from zeropp_jax._interpreter.operation import Lane, Step, expand
-from zeropp_jax._weights.weight import Weight
+from zeropp_jax._interpreter.operation import DeferredOp, DimMap, expand, squeeze
+from zeropp_jax._weights.weight import Weight, ready_layer
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Deferred:
-    """A step whose operands are weights, other deferred steps and constants."""
+    """An operation that has not run yet. Its operands are expressions and constants."""
 
-    step: Step
+    op: DeferredOp
     operands: tuple[Any, ...]
 
 
@@ -24,12 +27,12 @@ Expression = Weight | Deferred
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
-    """Expressions without their arrays: hashable, so that equal islands are traced once.
+class ExpressionGraph:
+    """Expressions as a function of their arrays. It is hashable, so equal islands trace once.
 
     Attributes:
       steps: Each operation, and where its operands are among the inputs and earlier results.
-      outputs: Where the expressions are.
+      outputs: The same for the results.
     """
 
     steps: tuple[tuple[Callable[..., Any], tuple[int, ...]], ...]
@@ -40,39 +43,42 @@ class Recipe:
         return [values[i] for i in self.outputs]
 
     def values(self, inputs: Sequence[Any]) -> list[Any]:
-        """The inputs, and each step's result."""
+        """Returns the inputs, followed by each step's result."""
         values = list(inputs)
         for operation, operands in self.steps:
             values.append(operation(*(values[i] for i in operands)))
         return values
 
 
-def linearize(expressions: Sequence[Any]) -> tuple[Recipe, list[Any]]:
-    """A recipe, and its inputs: the weights and arrays in `expressions`, each once."""
+Recipe = ExpressionGraph  # TEMPORARY
+
+
+def linearize(expressions: Sequence[Any]) -> tuple[ExpressionGraph, list[Any]]:
+    """Splits expressions into a graph and its inputs: their weights and arrays, each once."""
     inputs, steps = _nodes(expressions)
     position = {id(node): i for i, node in enumerate([*inputs, *steps])}
 
     def positions(nodes: Sequence[Any]) -> tuple[int, ...]:
         return tuple(position[id(node)] for node in nodes)
 
-    recipe = Recipe(
-        tuple((node.step.operation, positions(node.operands)) for node in steps),
+    graph = ExpressionGraph(
+        tuple((node.op.operation, positions(node.operands)) for node in steps),
         positions(expressions),
     )
-    return recipe, inputs
+    return graph, inputs
 
 
 def substitute(values: Sequence[Any], weights: Mapping[Weight, Weight]) -> list[Any]:
-    """`values`, with some of the weights in its expressions replaced."""
+    """Returns `values`, with the weights in its expressions replaced as the mapping says."""
     inputs, steps = _nodes(values)
     new = {id(x): weights.get(x, x) if isinstance(x, Weight) else x for x in inputs}
     for node in steps:
-        new[id(node)] = Deferred(node.step, tuple(new[id(x)] for x in node.operands))
+        new[id(node)] = Deferred(node.op, tuple(new[id(x)] for x in node.operands))
     return [new[id(x)] for x in values]
 
 
 def _nodes(expressions: Sequence[Any]) -> tuple[list[Any], list[Deferred]]:
-    """The inputs and the steps, each once, and each step after its operands."""
+    """Lists the inputs and the steps, each once, with each step after its operands."""
     inputs: dict[int, Any] = {}
     steps: dict[int, Deferred] = {}
     pending = list(reversed(expressions))
@@ -87,12 +93,12 @@ def _nodes(expressions: Sequence[Any]) -> tuple[list[Any], list[Deferred]]:
     return list(inputs.values()), list(steps.values())
 
 
-def unstack(stack: Expression, dim: int) -> tuple[list[Any], Callable[[list[Any]], Expression]]:
-    """Moves the slicing of an expression along `dim` before all its steps.
+def unstack(stack: Expression, dim: int) -> tuple[list[Any], Callable[..., Expression]]:
+    """Slices an expression along `dim` before its steps run, so that one layer is gathered.
 
     Returns:
       The weights and constants that vary along `dim`, each with its entries along a first axis,
-      and a function from one entry of each to that entry of `stack`. There `dim` has size 1.
+      and a function from one entry of each, and `keepdims`, to that entry of `stack`.
     """
     stacks: dict[Hashable, Any] = {}
 
@@ -101,14 +107,14 @@ def unstack(stack: Expression, dim: int) -> tuple[list[Any], Callable[[list[Any]
         if key in made:
             return made[key]
         if isinstance(node, Deferred):
-            lane = node.step.lanes[dim]
-            windows = windows if lane.window == slice(None) else (lane.window, *windows)
-            operands = (
-                x if d is None else visit(x, d, windows, made)
-                for x, d in zip(node.operands, lane.dims, strict=True)
+            op, mapped = node.op, node.op.dim_maps[dim]
+            windows = windows if mapped.window == slice(None) else (mapped.window, *windows)
+            pairs = zip(node.operands, mapped.dims, strict=True)
+            operands = tuple(x if d is None else visit(x, d, windows, made) for x, d in pairs)
+            dim_maps = {**op.dim_maps, dim: DimMap(mapped.dims)}
+            made[key] = Deferred(
+                DeferredOp(op.operation.resized(dim, 1), dim_maps, op.ndim), operands
             )
-            lanes = {**node.step.lanes, dim: Lane(lane.dims)}
-            made[key] = Deferred(Step(node.step.operation.resized(dim, 1), lanes), tuple(operands))
         else:
             layers = node.layers(dim) if isinstance(node, Weight) else jnp.moveaxis(node, dim, 0)
             for window in windows:
@@ -116,12 +122,10 @@ def unstack(stack: Expression, dim: int) -> tuple[list[Any], Callable[[list[Any]
             stacks[key], made[key] = (layers, dim), None
         return made[key]
 
-    def finish(layers: list[Any]) -> Expression:
-        made = {
-            key: _with_dim(layer, dim)
-            for (key, (_, dim)), layer in zip(stacks.items(), layers, strict=True)
-        }
-        return visit(stack, dim, (), made)
+    def finish(layers: list[Any], *, keepdims: bool) -> Expression:
+        pairs = zip(stacks.items(), layers, strict=True)
+        entry = visit(stack, dim, (), {key: _with_dim(x, d) for (key, (_, d)), x in pairs})
+        return entry if keepdims else Deferred(squeeze(entry.op.ndim, dim), (entry,))
 
     visit(stack, dim, (), {})
     return [layers for layers, _ in stacks.values()], finish
@@ -129,5 +133,5 @@ def unstack(stack: Expression, dim: int) -> tuple[list[Any], Callable[[list[Any]
 
 def _with_dim(layer: Any, dim: int) -> Any:
     if isinstance(layer, Weight):
-        return Deferred(expand(layer.master.shape, dim), (layer.ready(),))
+        return Deferred(expand(layer.master.shape, dim), (ready_layer(layer),))
     return jnp.expand_dims(layer, dim)

@@ -1,7 +1,7 @@
-"""How a function uses each parameter."""
+"""Records each use of a weight, and sums up a leaf's uses as the states that routing looks up."""
 
-import collections
 import dataclasses
+import enum
 from collections.abc import Sequence
 
 # Dimensions of a leaf. `None` stands for one that is not the leaf's own, such as a reshape makes.
@@ -10,16 +10,16 @@ Cuts = frozenset[int | None]
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A leaf, or the part of it that indexing and scans have picked.
+    """A leaf, or the layers that indexing and scans have sliced from it.
 
     Attributes:
       leaf: The leaf's position among the parameters.
-      picks: For each dimension of the leaf that is gone, the entry, or those it may be.
-      site: Tells apart the operations that picked.
-      depth: How many loops enclose the last of them.
-      repeats: Whether a pick runs again: in a loop that does not advance it, or under `remat`.
+      picks: For each dimension that has been sliced away, the index or the range of possible ones.
+      site: An identity for the operation that took the last slice.
+      depth: How many loops enclose that operation.
+      repeats: Whether the same slice is taken again: in every iteration of a loop, or by `remat`.
       in_loop: Whether it is a loop that repeats it.
-      scanned: Whether the last pick is a scan's.
+      scanned: Whether a scan took the last slice.
     """
 
     leaf: int
@@ -37,32 +37,33 @@ class Source:
 
 @dataclasses.dataclass(frozen=True)
 class Fetch:
-    """A use for which a source is gathered.
+    """A use for which a weight is all-gathered.
 
     Attributes:
       source: The weight.
-      depth: How many loops enclose it.
+      depth: How many loops enclose the use.
       cuts: The dimensions along which masks, slices and look-ups may leave out entries.
       elementwise: Whether the batch decides for each element if it gets a gradient.
-      stop: Numbers, in their order, the operations of the outermost scope that contain uses.
+      use_order: Sorts uses by the top-level operation that they are in, such as a `remat`.
     """
 
     source: Source
     depth: int
     cuts: Cuts = frozenset()
     elementwise: bool = False
-    stop: int = 0
+    use_order: int = 0
+    stop: int = 0  # TEMPORARY
 
 
 @dataclasses.dataclass(frozen=True)
 class Fallback:
-    """A use of a source that is left to XLA.
+    """A use of a weight that is left to XLA's partitioner, which sums its gradient unquantized.
 
     Attributes:
       source: The weight.
       operation: The primitive's name.
       location: The line of the user's code that it came from.
-      gathered: Whether the hops at least bring the weight.
+      gathered: Whether the weight is at least all-gathered along its route.
     """
 
     source: Source
@@ -74,38 +75,57 @@ class Fallback:
         return f"{self.operation} at {self.location}" if self.location else self.operation
 
 
+class Reuse(enum.Enum):
+    """How often a forward pass all-gathers the same elements of a leaf."""
+
+    NEVER = enum.auto()
+    ONCE = enum.auto()
+    SHARED = enum.auto()  # For several uses, as with tied embeddings.
+    EVERY_ITERATION = enum.auto()  # Throughout a loop, as with an LSTM's weights.
+    IRREGULAR = enum.auto()  # Its uses disagree about which dimensions number its layers.
+
+
+class Slicing(enum.Enum):
+    """How a function takes layers from a leaf, and whether it takes the same layer again."""
+
+    NONE = enum.auto()
+    SCAN = enum.auto()
+    REPEATED_SCAN = enum.auto()
+    INDEX = enum.auto()  # As in `w[i]`.
+    REPEATED_INDEX = enum.auto()
+
+
+class Zeros(enum.Enum):
+    """Where a leaf's gradient may be exactly zero, which quantizing it has to preserve."""
+
+    ROWS = enum.auto()  # Only in whole rows and columns.
+    MASKED = enum.auto()  # Wherever masks and slices say, which is the same on every device.
+    ELEMENTWISE = enum.auto()  # In single elements that depend on the batch.
+
+
 @dataclasses.dataclass(frozen=True)
 class Usage:
     """All uses of one leaf, summed up.
 
     Attributes:
-      fetched: Whether it is gathered for any use.
-      stack: The dimensions that number its layers.
-      irregular: Whether its uses disagree on those.
-      reused: Whether the same elements are used more than once.
-      recurrent: Whether they are used at every turn of a loop.
-      early: Whether fetching after each pick would fetch the same layer more than once.
-      scanned: Whether a scan brings each layer to its uses.
-      masked: Whether masks or slices leave out elements that fill no row and no column.
-      elementwise: Whether such elements also depend on the batch.
-      stop: That of its first fetch.
+      reuse: How often its elements are used.
+      slicing: How its layers are taken.
+      stack: The dimensions that number those layers.
+      zeros: Where its gradient may be zero.
+      use_order: That of its first `Fetch`.
       fallbacks: The uses that are left to XLA.
     """
 
-    fetched: bool
-    stack: tuple[int, ...]
-    irregular: bool
-    reused: bool
-    recurrent: bool
-    early: bool
-    scanned: bool
-    masked: bool
-    elementwise: bool
-    stop: int
-    fallbacks: tuple[Fallback, ...]
+    reuse: Reuse
+    slicing: Slicing = Slicing.NONE
+    stack: tuple[int, ...] = ()
+    zeros: Zeros = Zeros.ROWS
+    use_order: int = 0
+    fallbacks: tuple[Fallback, ...] = ()
 
 
 def summarize(uses: Sequence[Fetch | Fallback], leaves: int) -> list[Usage]:
+    """Returns the usage of each of this many leaves."""
     by_leaf: list[list[Fetch | Fallback]] = [[] for _ in range(leaves)]
     for use in uses:
         by_leaf[use.source.leaf].append(use)
@@ -113,32 +133,43 @@ def summarize(uses: Sequence[Fetch | Fallback], leaves: int) -> list[Usage]:
 
 
 def is_scattered(cuts: Cuts) -> bool:
-    """Whether what they leave out may be other than whole rows or columns."""
+    """Says whether these cuts may leave out elements that fill no whole row or column."""
     return len(cuts) > 1 or None in cuts
 
 
 def _summarize_leaf(uses: Sequence[Fetch | Fallback]) -> Usage:
     fetches = [use for use in uses if isinstance(use, Fetch)]
+    fallbacks = tuple(use for use in uses if isinstance(use, Fallback))
     stacks = {use.source.stack for use in fetches or uses}
-    sites = collections.defaultdict(list)
-    for fetch in fetches:
-        sites[fetch.source.picks].append(fetch.source.site)
-    reused = len(sites) < len(fetches) or any(fetch.source.in_loop for fetch in fetches)
-    cuts = {fetch.cuts.union(fetch.source.stack if len(stacks) > 1 else ()) for fetch in fetches}
+    stack = next(iter(stacks)) if len(stacks) == 1 else ()
+    if not fetches:
+        return Usage(Reuse.NEVER, stack=stack, fallbacks=fallbacks)
+    sources = [fetch.source for fetch in fetches]
+    shared = len({x.picks for x in sources}) < len(sources) or any(x.in_loop for x in sources)
+    if len(stacks) > 1:
+        reuse = Reuse.IRREGULAR
+    elif any(fetch.depth > fetch.source.depth for fetch in fetches):
+        reuse = Reuse.EVERY_ITERATION
+    else:
+        reuse = Reuse.SHARED if shared else Reuse.ONCE
+    slicing = _slicing(sources) if stack else Slicing.NONE
+    zeros = _zeros(fetches, shared=shared, irregular=reuse is Reuse.IRREGULAR)
+    return Usage(reuse, slicing, stack, zeros, fetches[0].use_order or fetches[0].stop, fallbacks)
+
+
+def _slicing(sources: Sequence[Source]) -> Slicing:
+    at_two_sites = len({(x.picks, x.site) for x in sources}) > len({x.picks for x in sources})
+    repeated = at_two_sites or any(x.repeats for x in sources)
+    if all(x.scanned for x in sources):
+        return Slicing.REPEATED_SCAN if repeated else Slicing.SCAN
+    return Slicing.REPEATED_INDEX if repeated else Slicing.INDEX
+
+
+def _zeros(fetches: Sequence[Fetch], *, shared: bool, irregular: bool) -> Zeros:
+    cuts = {fetch.cuts.union(fetch.source.stack if irregular else ()) for fetch in fetches}
     masked = is_scattered(frozenset().union(*cuts))
     # What one use leaves out, another may reach for some tokens only.
-    mixed = masked and len(cuts) > 1 and (reused or len(stacks) > 1)
-    return Usage(
-        fetched=bool(fetches),
-        stack=next(iter(stacks)) if len(stacks) == 1 else (),
-        irregular=len(stacks) > 1,
-        reused=reused,
-        recurrent=any(fetch.depth > fetch.source.depth for fetch in fetches),
-        early=any(len(set(same)) > 1 for same in sites.values())
-        or any(fetch.source.repeats for fetch in fetches),
-        scanned=all(fetch.source.scanned for fetch in fetches),
-        masked=masked,
-        elementwise=mixed or any(fetch.elementwise for fetch in fetches),
-        stop=fetches[0].stop if fetches else 0,
-        fallbacks=tuple(use for use in uses if isinstance(use, Fallback)),
-    )
+    mixed = masked and len(cuts) > 1 and (shared or irregular)
+    if mixed or any(fetch.elementwise for fetch in fetches):
+        return Zeros.ELEMENTWISE
+    return Zeros.MASKED if masked else Zeros.ROWS

@@ -14,27 +14,27 @@ def shard_bytes(layout: Layout, array: Any) -> int:
 
 
 def copy_bytes(plan: Plan, layout: Layout, route: Route | None, copy: Any) -> int:
-    """Its lasting copy, if it has one, and its value between the two passes."""
-    value = _value_bytes(route) if route else 0
+    """Counts its persistent copy, if any, and the compute weight kept between the two passes."""
+    compute = _compute_bytes(route) if route else 0
     if copy is None:
-        return value
-    lasting = copy_layout(plan, layout)
-    is_its_value = lasting.parts == (1, 1)
-    return shard_bytes(lasting, copy) + (0 if is_its_value else value)
+        return compute
+    persistent = copy_layout(plan, layout)
+    is_compute_weight = persistent.parts == (1, 1)
+    return shard_bytes(persistent, copy) + (0 if is_compute_weight else compute)
 
 
 def sink_bytes(route: Route) -> int:
-    """Its partial gradient, until all of its uses are summed."""
-    if route.sink in (Level.SHARD, None):
+    """Counts its partial gradient, which is held until all of its uses are summed."""
+    if route.grad_sink_level in (Level.SHARD, None):
         return 0
-    layers = 1 if route.early else math.prod(route.layout.rows_shape[:-1])
+    layers = 1 if route.schedule.is_hoisted else math.prod(route.layout.rows_shape[:-1])
     return math.prod(route.sink_shape) // layers * route.sum_dtype.itemsize
 
 
-def _value_bytes(route: Route) -> int:
+def _compute_bytes(route: Route) -> int:
     layout = route.layout
-    if route.value == Level.DEVICE:
+    if route.compute_level == Level.DEVICE:
         return math.prod(layout.shape) * route.dtype.itemsize
     *stack, size = layout.rows_shape
-    shards = layout.parts[1] if route.value == Level.NODE else 1
+    shards = layout.parts[1] if route.compute_level == Level.NODE else 1
     return shards * math.prod(stack) * route.weights.row_bytes(size)

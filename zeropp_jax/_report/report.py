@@ -1,4 +1,4 @@
-"""What a plan does with a loss function: per leaf, in memory and on the wire."""
+"""The result of `Zero.report`: how each leaf is treated, and the memory and traffic of a step."""
 
 import dataclasses
 import math
@@ -18,7 +18,7 @@ class LeafReport:
       spec: How its master, gradient and optimizer state are split over the mesh.
       shards: Into how many different parts. 1 means that every device holds all of it.
       status: `"compressed"` or `"uncompressed"` if the plan's hops carry it, with or without a
-        codec; `"fallback"` if some use is left to XLA; `"local"` if it never has to travel.
+        codec; `"fallback"` if some use is left to XLA; `"local"` if it never has to be sent.
       fallbacks: The operations at which it falls back.
       note: Why it is treated differently from most, if it is.
     """
@@ -54,7 +54,7 @@ class Report:
       parameter_bytes: One device's masters.
       trained_bytes: Those that are trained. Gradients take the same.
       moment_bytes: Each optimizer moment, which is float32 for a 16-bit leaf too.
-      weight_copy_bytes: One device's compute copies, kept from the forward to the backward pass.
+      weight_copy_bytes: One device's compute weights, kept from the forward to the backward pass.
       gradient_buffer_bytes: One device's partial gradients, kept until all uses are summed.
       cross_node_bytes: What enters one node from the others in a step.
       in_node_bytes: What the devices of one node, together, receive from each other in a step.
@@ -94,8 +94,9 @@ class Report:
             for x in self.leaves
         ]
         bound = "at least " if any(leaf.fallbacks for leaf in self.leaves) else ""
-        bits = f" ({self.cross_node_bits_per_parameter:.2f} bits a parameter)" * (self.nodes > 1)
-        across = as_bytes(self.cross_node_bytes) + bits
+        across = as_bytes(self.cross_node_bytes)
+        if self.nodes > 1:
+            across += f" ({self.cross_node_bits_per_parameter:.2f} bits a parameter)"
         totals = [
             *self.options.items(),
             ("kernels", self.backend),
@@ -108,11 +109,9 @@ class Report:
             ("cross-node traffic, per node and step", bound + across),
         ]
         axes = {"nodes": self.nodes, "local": self.local_size} | self.other_axes
-        title = (
-            f"ZeRO stage {self.stage} on {_times(tuple(axes.values()))} devices "
-            f"({' x '.join(axes)}), {f'{self.replicas} replicas, ' * (self.replicas > 1)}"
-            f"{self.parameters:,} parameters"
-        )
+        devices = f"{_times(tuple(axes.values()))} devices ({' x '.join(axes)})"
+        replicas = f"{self.replicas} replicas, " if self.replicas > 1 else ""
+        title = f"ZeRO stage {self.stage} on {devices}, {replicas}{self.parameters:,} parameters"
         return "\n\n".join([title, as_table(leaves), as_table(totals)])
 
     __repr__ = __str__

@@ -1,16 +1,16 @@
-"""The weights of one call: what each is read from, in which dtype, and by which route."""
+"""The weights of one call: what each is read from, in which dtype, and by which route.
 
-import collections
+`routing` chooses the routes.
+"""
+
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from zeropp_jax._comm.route import Level, Route
-from zeropp_jax._comm.wire import Plain
+from zeropp_jax._comm.route import Route
 from zeropp_jax._interpreter import Casts, Trace, Usage
 from zeropp_jax._params import weight_copy
 from zeropp_jax._plan import Plan
@@ -18,10 +18,6 @@ from zeropp_jax._pytree.trainable import NamedLeaf, Role
 from zeropp_jax._sharding.explicit_axes import is_explicit
 from zeropp_jax._sharding.layout import Layout
 from zeropp_jax._sharding.rules import ruled
-from zeropp_jax._step.routing import choose_route, choose_timing
-from zeropp_jax._weights.weight import Timing
-
-_MOST_AHEAD = 16  # More large leaves than a layer has.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,16 +25,16 @@ class Leaf:
     """One weight of a call.
 
     Attributes:
-      path: Its keys.
+      path: Its keys, joined by `/`.
       array: Its master.
-      role: Whether it is trained.
-      copy: What its value is made from, if there is a lasting copy.
-      layout: How the master is split, or the copy that takes its place.
-      keeps_float32: Whether it is spared the compute dtype, since the function would cast it back.
-      twin: Whether it is one of `_copy.twins`.
-      usage: How the function uses it. `None` if that was not traced.
-      route: How it travels, if it does.
-      timing: When it does.
+      role: Whether it is trained, frozen or state.
+      copy: Its array in the persistent weight copy, if the call has one.
+      layout: How the master is split, or the copy if that replaces it.
+      keeps_float32: Whether it skips the compute dtype, since the function would cast it back.
+      twin: Whether a trained and a copied frozen leaf both have its shape, so that they may be
+        equal and must be rounded alike. See `weight_copy.twins`.
+      usage: How the function uses it. `None` if the function was not traced.
+      route: How it is communicated. `None` if it never is.
     """
 
     path: str
@@ -50,15 +46,21 @@ class Leaf:
     twin: bool = False
     usage: Usage | None = None
     route: Route | None = None
-    timing: Timing = Timing.ALONE
+    timing: None = None  # TEMPORARY
 
     @property
     def is_replaced(self) -> bool:
         """Whether its copy takes the master's place altogether."""
         return self.copy is not None and self.role is not Role.TRAINED and not self.twin
 
+    @property
+    def reads_copy(self) -> bool:
+        """Whether only its compute weight comes from the copy, and it keeps its master's layout."""
+        return self.copy is not None and not self.is_replaced
+
 
 def leaves_of(plan: Plan, weights: Sequence[NamedLeaf], copy: Any) -> list[Leaf]:
+    """Pairs each weight with its layout, and with its array in the `WeightCopy` if there is one."""
     copies = {} if copy is None else weight_copy.read_copy(plan, copy, weights)
     twins = weight_copy.twins(plan, weights, copies)
     return [_leaf(plan, x, copies.get(x.path), twin=x.path in twins) for x in weights]
@@ -72,7 +74,7 @@ def _leaf(plan: Plan, weight: NamedLeaf | Leaf, copy: Any, **flags: Any) -> Leaf
 
 
 def type_of(plan: Plan, leaf: Leaf) -> jax.ShapeDtypeStruct:
-    """A weight as the function sees it: whole, but for the user's own splits."""
+    """Returns the type that the function is traced with: whole, but for the user's own splits."""
     mesh_info, dtype = plan.mesh_info, plan.compute_dtype_of(leaf.array, leaf.role, leaf.path)
     return jax.ShapeDtypeStruct(
         leaf.array.shape,
@@ -82,19 +84,21 @@ def type_of(plan: Plan, leaf: Leaf) -> jax.ShapeDtypeStruct:
 
 
 def is_rounded(plan: Plan, leaf: Leaf) -> bool:
-    """Whether it is float32 and the plan's compute dtype rounds it, with no rule to say so."""
-    if ruled(plan.rules, leaf.path, "dtype") is not None or ruled(
-        plan.rules, leaf.path, "quantize"
-    ):
+    """Says whether the plan's compute dtype rounds a float32 leaf, without a rule asking for it."""
+    dtype, quantize = (ruled(plan.rules, leaf.path, name) for name in ("dtype", "quantize"))
+    if dtype is not None or quantize:
         return False
     return jax.typeof(leaf.array).dtype == jnp.float32 != type_of(plan, leaf).dtype
 
 
 def kept_in_float32(plan: Plan, leaves: Sequence[Leaf], trace: Trace) -> dict[int, Leaf]:
-    """By position, the frozen leaves that the function casts straight to float32, left unrounded.
+    """Finds the frozen leaves that the function casts straight to float32, to leave them unrounded.
 
     A large matrix is not among them, since it would send four times the bytes. Trained leaves of
     the same shape and use are, so that a model and its frozen reference start equal.
+
+    Returns:
+      Those leaves by position, each with `keeps_float32` set.
     """
     casts = Casts(trace, {i for i, x in enumerate(leaves) if is_rounded(plan, x)})
     small = {i for i in casts.widened if leaves[i].array.size < plan.min_shard_size}
@@ -111,42 +115,7 @@ def _if_float32(copy: jax.Array | None) -> jax.Array | None:
     return copy if copy is not None and copy.dtype == jnp.float32 else None
 
 
-def routed(
-    plan: Plan, leaves: Sequence[Leaf], usages: Sequence[Usage], *, accumulating: bool
-) -> list[Leaf]:
-    """The leaves with these uses, and with a route for each that is fetched."""
-    twins_travel = any(x.twin and x.copy is None for x in leaves)
+def routed(*args: Any, **kwargs: Any) -> list[Leaf]:  # TEMPORARY
+    from zeropp_jax._step.routing import route_leaves
 
-    def with_route(leaf: Leaf, usage: Usage) -> Leaf:
-        if not usage.fetched:
-            return dataclasses.replace(leaf, usage=usage)
-        arguments = plan, leaf.path, leaf.array, leaf.role, leaf.layout, usage
-        choose = functools.partial(choose_route, *arguments, accumulating=accumulating)
-        route = choose(copied=leaf.copy is not None and not leaf.is_replaced)
-        if leaf.twin and leaf.copy is not None and twins_travel:
-            weights = choose(copied=False).weights  # Even a copy that is at hand has to be rounded.
-            if weights != route.weights:
-                route = dataclasses.replace(route, weights=weights, copy=Level.NODE)
-        if leaf.keeps_float32:
-            wide = jnp.dtype(jnp.float32)
-            route = dataclasses.replace(route, dtype=wide, weights=Plain(wide))
-        timing = choose_timing(plan, leaf.array, usage, route)
-        return dataclasses.replace(leaf, usage=usage, route=route, timing=timing)
-
-    return _uncrowded(list(map(with_route, leaves, usages)))
-
-
-def _uncrowded(leaves: list[Leaf]) -> list[Leaf]:
-    """A `remat` or `cond` round many layers is one stop, and would hold all that is sent ahead."""
-    stops = {
-        i: x.usage.stop
-        for i, x in enumerate(leaves)
-        if x.timing is Timing.AHEAD and x.usage and not x.usage.stack
-    }
-    sizes = collections.Counter(stops.values())
-    return [
-        dataclasses.replace(x, timing=Timing.ALONE)
-        if i in stops and sizes[stops[i]] > _MOST_AHEAD
-        else x
-        for i, x in enumerate(leaves)
-    ]
+    return route_leaves(*args, **kwargs)

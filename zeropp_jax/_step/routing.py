@@ -1,99 +1,224 @@
-"""Turns a plan, and how the loss uses a leaf, into that leaf's route."""
+"""Chooses each leaf's route from the plan and from how the loss uses the leaf.
 
+Three things are decided here, and nowhere else:
+
+- The levels of its compute weight and its gradient sink. The stage gives a pair, and the way that
+  the leaf is used or split can raise both.
+- The formats in which its weights and gradients are sent.
+- Its schedule: when its collectives run, and with which other leaves it is prefetched.
+"""
+
+import collections
 import dataclasses
 import math
+import statistics
+from collections.abc import Sequence
 from typing import Any
 
-from zeropp_jax._comm import zero_flags
-from zeropp_jax._comm.route import Level, Route, make_route
-from zeropp_jax._interpreter import Usage
+import jax.numpy as jnp
+
+from zeropp_jax._comm import buckets, zero_flags
+from zeropp_jax._comm.route import Level, Route, Schedule, make_route
+from zeropp_jax._comm.wire import Packed, Plain
+from zeropp_jax._interpreter.usage import Reuse, Slicing, Usage, Zeros
 from zeropp_jax._plan import Plan
 from zeropp_jax._pytree.trainable import CAST, Role
 from zeropp_jax._sharding.layout import Layout
-from zeropp_jax._weights.weight import Timing
+from zeropp_jax._step.leaves import Leaf
+
+# The levels of the compute weight and of the gradient sink, for a large leaf that is used once.
+_LEVELS_BY_STAGE = {
+    0: (Level.DEVICE, Level.DEVICE),
+    1: (Level.DEVICE, Level.DEVICE),
+    2: (Level.DEVICE, Level.SHARD),
+    3: (Level.SHARD, Level.SHARD),
+}
+# The lowest level for both, so that further uses send nothing more across nodes.
+_FLOOR_BY_REUSE = {
+    Reuse.ONCE: Level.SHARD,
+    Reuse.SHARED: Level.NODE,
+    Reuse.EVERY_ITERATION: Level.DEVICE,
+    Reuse.IRREGULAR: Level.DEVICE,
+}
+# The prefetch budget, in typical leaves. A transformer's layer has the bytes of about three.
+_BUDGET_LEAVES = 12
 
 
-def is_small(plan: Plan, leaf: Any, usage: Usage) -> bool:
-    """Whether a leaf, or one layer of a stack, is not worth fetching at each use."""
-    layer = (n for dim, n in enumerate(leaf.shape) if dim not in usage.stack)
-    return math.prod(layer) < plan.min_shard_size
+def route_leaves(
+    plan: Plan, leaves: Sequence[Leaf], usages: Sequence[Usage], *, accumulating: bool
+) -> list[Leaf]:
+    """Returns the leaves with their usages, and with a route for each that has to be all-gathered.
+
+    Args:
+      plan: The plan.
+      leaves: The weights of one call.
+      usages: How the function uses each of them.
+      accumulating: Whether a loop over micro-batches runs the function.
+    """
+    # If qwZ quantizes one twin on its way from the masters, it has to round the copied ones too.
+    round_twins = any(x.twin and x.copy is None for x in leaves)
+    routes = {
+        i: choose_route(plan, leaf, usage, accumulating=accumulating, round_twins=round_twins)
+        for i, (leaf, usage) in enumerate(zip(leaves, usages, strict=True))
+        if usage.reuse is not Reuse.NEVER and not plan.is_noop
+    }
+    routes |= _group_prefetches(routes, usages)
+    return [
+        dataclasses.replace(leaf, usage=usages[i], route=routes.get(i))
+        for i, leaf in enumerate(leaves)
+    ]
+
+
+def is_small(plan: Plan, array: Any, usage: Usage) -> bool:
+    """Says whether a leaf, or one layer of a stack, is too small for collectives of its own."""
+    return math.prod(_layer_shape(array.shape, usage.stack)) < plan.min_shard_size
 
 
 def choose_route(
-    plan: Plan,
-    path: str,
-    leaf: Any,
-    role: Role,
-    layout: Layout,
-    usage: Usage,
-    *,
-    copied: bool,
-    accumulating: bool,
+    plan: Plan, leaf: Leaf, usage: Usage, *, accumulating: bool, round_twins: bool = False
 ) -> Route:
-    """`copied` says that the leaf is trained, and that its value comes from a lasting copy."""
-    layout = dataclasses.replace(layout, stack=usage.stack)
-    small = is_small(plan, leaf, usage)
+    """Chooses one leaf's formats, levels and schedule. `route_leaves` adds the prefetch groups."""
+    small = is_small(plan, leaf.array, usage)
+    layout = dataclasses.replace(leaf.layout, stack=usage.stack)
+    if small:
+        floor, cause = Level.DEVICE, "small"
+    elif _FLOOR_BY_REUSE[usage.reuse] >= _floor_by_split(layout):
+        floor, cause = _FLOOR_BY_REUSE[usage.reuse], "used more than once"
+    else:
+        floor, cause = _floor_by_split(layout), "split across its layers"
+    if small or _floor_by_split(layout) == Level.DEVICE:
+        layout = leaf.layout  # It is all-gathered as one array, not as a stack of layers.
 
-    value = Level.DEVICE if plan.stage < 3 else Level.SHARD
-    sink = Level.DEVICE if plan.stage < 2 else Level.SHARD
-    pipelined = _can_go_ahead(plan, usage)
-    floor, early = Level.SHARD, usage.early or (plan.stage < 3 and not pipelined)
-    across_layers = layout.local_dim in layout.stack or any(
-        layout.user_spec[d] for d in layout.stack
-    )
-    if small or usage.irregular or across_layers:
-        floor, early, layout = Level.DEVICE, True, dataclasses.replace(layout, stack=())
-    elif usage.recurrent:
-        floor = Level.DEVICE
-    elif usage.reused or layout.node_dim in layout.stack:
-        floor = Level.NODE
-    early = early or layout.node_dim in layout.stack  # No layer can cross nodes by itself.
-    copy = (Level.NODE if plan.stage == 3 else Level.DEVICE) if copied else None
-    value = max(value, floor, Level.NODE if plan.secondary_partition or copied else Level.SHARD)
-    stays = value == Level.SHARD or (value == Level.NODE and layout.node_dim is None)
-    if pipelined and stays and max(sink, floor) == Level.SHARD:
-        early = True  # Nothing travels yet. XLA prefetches a gather that only indexes a stack.
-    if accumulating:
-        early = True
-        if plan.secondary_partition and plan.accumulate_in_node:
-            sink = Level.NODE
+    route = _choose_formats(plan, leaf, layout, usage, round_twins)
+    compute, sink = _levels_by_plan(plan, leaf, accumulating)
+    trained = leaf.role is Role.TRAINED
+    if small:
+        route = route.because(cause)
+    elif floor > (sink if trained else compute):
+        route = route.because(f"{cause}, so kept whole in each {floor.name.lower()}")
+    route = route.with_compute_level(max(compute, floor))
+    route = route.with_sink_level(max(sink, floor) if trained else None)
 
-    quantize = role in CAST and plan.quantizes(path, small=small)
-    trained = role is Role.TRAINED
-    at_hand = copied and (copy == Level.DEVICE or layout.local_dim is None)
-    codecs = plan.gradient_codecs if quantize and trained else (None, None)
-    layer = [n for dim, n in enumerate(layout.shape) if dim not in layout.stack]
-    spans = zero_flags.ELEMENTS if usage.elementwise else zero_flags.rows_and_columns(layer)
+    if small and buckets.kind(route):
+        schedule = Schedule.BUCKETED
+    elif small or usage.reuse is Reuse.IRREGULAR or layout.stack != usage.stack:
+        schedule = Schedule.HOISTED
+    else:
+        schedule = _choose_schedule(plan, route, usage, accumulating)
+    return dataclasses.replace(route, schedule=schedule)
+
+
+def _levels_by_plan(plan: Plan, leaf: Leaf, accumulating: bool) -> tuple[Level, Level]:
+    """Looks up the stage's two levels, and raises them for hpZ or for a persistent copy."""
+    compute, sink = _LEVELS_BY_STAGE[plan.stage]
+    if plan.secondary_partition or leaf.reads_copy:
+        compute = max(compute, Level.NODE)
+    if plan.secondary_partition and accumulating and plan.accumulate_in_node:
+        sink = Level.NODE
+    return compute, sink
+
+
+def _floor_by_split(layout: Layout) -> Level:
+    """Returns the lowest level at which every layer of a stack is split over the same devices."""
+    if any(dim == layout.local_dim or layout.user_spec[dim] for dim in layout.stack):
+        return Level.DEVICE
+    return Level.NODE if layout.node_dim in layout.stack else Level.SHARD
+
+
+def _choose_formats(
+    plan: Plan, leaf: Leaf, layout: Layout, usage: Usage, round_twins: bool
+) -> Route:
+    """Makes a route with the leaf's dtypes, codecs and zero flags, still at the shard level."""
+    small = is_small(plan, leaf.array, usage)
+    quantize = leaf.role in CAST and plan.quantizes(leaf.path, small=small)
+    on_device = leaf.reads_copy and (plan.stage < 3 or layout.local_dim is None)
+    quantize_weights = quantize and (not on_device or (leaf.twin and round_twins))
+    spans = zero_flags.rows_and_columns(_layer_shape(layout.shape, layout.stack))
     route = make_route(
         layout,
-        leaf.dtype,
-        plan.compute_dtype_of(leaf, role, path),
-        plan.weight_codec if quantize and not at_hand else None,
-        codecs,
-        reduce_dtype=plan.reduce_dtype_at(path),
+        leaf.array.dtype,
+        plan.compute_dtype_of(leaf.array, leaf.role, leaf.path),
+        plan.weight_codec if quantize_weights else None,
+        plan.gradient_codecs if quantize and leaf.role is Role.TRAINED else (None, None),
+        reduce_dtype=plan.reduce_dtype_at(leaf.path),
         force_codecs=plan.force_codecs,
-    ).with_flags(spans, masked=usage.masked)
-    return dataclasses.replace(
-        route, value=value, sink=max(sink, floor) if trained else None, early=early, copy=copy
+    ).with_flags(
+        zero_flags.ELEMENTS if usage.zeros is Zeros.ELEMENTWISE else spans,
+        masked=usage.zeros is Zeros.MASKED,
     )
+    if leaf.reads_copy:  # Below stage 3 the copy is whole. Only a part of it can be encoded.
+        from_part = plan.stage == 3 or isinstance(route.weights, Packed)
+        route = dataclasses.replace(route, copy_level=Level.NODE if from_part else Level.DEVICE)
+    if leaf.keeps_float32:
+        float32 = jnp.dtype(jnp.float32)
+        route = dataclasses.replace(route, dtype=float32, weights=Plain(float32))
+    return route
 
 
-def choose_timing(plan: Plan, leaf: Any, usage: Usage, route: Route) -> Timing:
-    if is_small(plan, leaf, usage):
-        return Timing.TOGETHER
-    if not _can_go_ahead(plan, usage) or route.layout.stack != usage.stack or usage.irregular:
-        return Timing.ALONE
-    crosses = route.mesh_info.nodes > 1
-    if not usage.stack and route.value < Level.DEVICE:
-        return Timing.AHEAD  # Left to itself, XLA would start many layers' gathers at once.
-    if route.early:
-        travels = crosses and route.sink == Level.SHARD
-    else:
-        gathers = route.crosses_once or route.value == Level.DEVICE
-        travels = gathers or (crosses and route.sink is not None)
-    return Timing.AHEAD if travels else Timing.ALONE
+def _choose_schedule(plan: Plan, route: Route, usage: Usage, accumulating: bool) -> Schedule:
+    """Chooses the schedule of a large leaf, given its levels."""
+    layout, level, nodes = route.layout, route.compute_level, plan.mesh_info.nodes
+    # Handled layer by layer, the same layer would be sent again, or could not cross nodes alone.
+    repeated = usage.slicing in (Slicing.REPEATED_SCAN, Slicing.REPEATED_INDEX)
+    must_hoist = accumulating or repeated or layout.node_dim in layout.stack
+    indexed = usage.slicing in (Slicing.INDEX, Slicing.REPEATED_INDEX)  # In no known order.
+    if indexed or not plan.overlap or plan.mesh_info.size == 1:
+        hoist = must_hoist or plan.stage < 3 or not layout.stack
+        return Schedule.HOISTED if hoist else Schedule.PER_LAYER
+
+    # Hoisting this sends nothing, and leaves a gather that XLA can pipeline: see `regather`.
+    stays_a_shard = level < Level.DEVICE and (level == Level.SHARD or layout.node_dim is None)
+    # Without barriers, XLA would start the all-gathers of a whole Python loop at once.
+    needs_barriers = level < Level.DEVICE and not layout.stack
+    if must_hoist or (stays_a_shard and usage.reuse is Reuse.ONCE):
+        reduces = nodes > 1 and route.grad_sink_level == Level.SHARD
+        return Schedule.HOISTED_OVERLAPPED if needs_barriers or reduces else Schedule.HOISTED
+    gathers = route.crosses_once or level == Level.DEVICE
+    reduces = nodes > 1 and route.grad_sink_level is not None
+    return Schedule.PREFETCHED if needs_barriers or gathers or reduces else Schedule.PER_LAYER
 
 
-def _can_go_ahead(plan: Plan, usage: Usage) -> bool:
-    """Whether the order of a leaf's layers is known: a scan takes them, or there is only one."""
-    return plan.overlap and plan.mesh_info.size > 1 and (usage.scanned or not usage.stack)
+def prefetch_budget(leaf_bytes: Sequence[int]) -> int:
+    """Returns how many bytes of weights may be prefetched together, for a model with these leaves.
+
+    No fixed number suits every model, so it is a multiple of the typical leaf: the median of those
+    that are at least as large as the mean. That passes over adapters, however many there are. The
+    two largest leaves are left out, since they may be a huge embedding and output head.
+    """
+    sizes = sorted(leaf_bytes)
+    ordinary = sizes[:-2] or sizes
+    total = sum(ordinary)
+    larger = [x for x in ordinary if x * len(ordinary) >= total]
+    return _BUDGET_LEAVES * statistics.median_high(larger or [0])
+
+
+def _group_prefetches(routes: dict[int, Route], usages: Sequence[Usage]) -> dict[int, Route]:
+    """Groups the overlapped leaves that no scan takes, in the order of their first use.
+
+    A group is filled up to a quarter of the budget, which is about one layer. The leaves of one
+    operation, such as a `remat` or a `cond`, must be in one group. If they exceed the whole budget,
+    they are not prefetched. The largest does not count, since its use holds all of it anyway.
+    """
+    sizes, operations = {}, collections.defaultdict(list)
+    for i, route in routes.items():
+        if route.schedule.is_overlapped and not route.layout.stack:
+            sizes[i] = math.prod(route.layout.shape) * route.dtype.itemsize
+            operations[usages[i].use_order].append(i)
+    budget = prefetch_budget(list(sizes.values()))
+    grouped, group, filled = {}, 0, 0
+    for _, members in sorted(operations.items()):
+        size = sum(sizes[i] for i in members)
+        if size - max(sizes[i] for i in members) > budget:
+            for i in members:
+                route = routes[i].because("not prefetched: one remat or cond uses too many weights")
+                grouped[i] = dataclasses.replace(route, schedule=Schedule.HOISTED)
+            continue
+        if filled and filled + size > budget / 4:
+            group, filled = group + 1, 0
+        filled += size
+        grouped |= {i: dataclasses.replace(routes[i], prefetch_group=group) for i in members}
+    return grouped
+
+
+def _layer_shape(shape: Sequence[int], stack: Sequence[int]) -> list[int]:
+    return [n for dim, n in enumerate(shape) if dim not in stack]

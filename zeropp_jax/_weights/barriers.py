@@ -1,7 +1,7 @@
-"""Barriers that order traffic among a computation's activations, in one pass or the other.
+"""Barriers that order collectives relative to activations, in the forward or the backward pass.
 
-`inputs` is any tree, of which the arrays of numbers are tied. Unlike JAX's own barrier, these make
-no derivative out of a constant and no array out of a zero, so an unused gradient is never sent.
+`inputs` is any tree, whose numeric arrays pass through the barrier. JAX's own barrier acts in both
+passes, and turns symbolic zeros into arrays. These do not, so an unused gradient is never sent.
 """
 
 import dataclasses
@@ -16,41 +16,56 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from zeropp_jax._comm import coalescing
-from zeropp_jax._comm.hops import exchange_across, leave_node, own_reach, sum_arrivals
+from zeropp_jax._comm.hops import all_to_all_cross_node, encode_node_sum, own_reach, sum_received
 from zeropp_jax._comm.route import Level
 from zeropp_jax._compat import register_dce
 from zeropp_jax._weights import ops
+from zeropp_jax._weights.weight import LayerOf
 
 Arrays = list[jax.Array]
+Sinks = dict[int, jax.Array]
 
 
-def tie(inputs: Any, values: Any) -> tuple[Any, Any]:
-    """Forward, neither is used before both are there."""
+def forward_barrier(inputs: Any, values: Any) -> tuple[Any, Any]:
+    """Returns both arguments. In the forward pass, neither can be used until both exist."""
     arrays, rebuild = _activations(inputs)
     arrays, values = _barrier((arrays, values))
     return rebuild(arrays), values
 
 
-def tie_backward(inputs: Any, sinks: Sequence[Any]) -> tuple[Any, list[Any]]:
-    """Backward, neither's gradient is used before both are there. A sink may be `None`."""
-    arrays, rebuild = _activations(inputs)
-    sinks, tree = jax.tree.flatten(list(sinks))
-    arrays, sinks = _hold((), arrays, sinks)
-    return rebuild(arrays), jax.tree.unflatten(tree, sinks)
+def backward_barrier(inputs: Any, sinks: Sinks) -> tuple[Any, Sinks]:
+    """Returns both arguments. Neither's gradient can be used until both gradients exist."""
+    return defer_reduce((), inputs, sinks)
 
 
-def hold(routes: ops.Routes, inputs: Any, sinks: Arrays) -> tuple[Any, Arrays]:
-    """`inputs`, and a sink for each route, whose transpose sends its gradient on to `sinks`.
+def defer_reduce(routes: ops.Routes, inputs: Any, sinks: Sinks) -> tuple[Any, Sinks]:
+    """Puts a sink at each route's level in front of each of the shard-level `sinks`.
 
-    All of them cross nodes in one collective, which ends when the gradients of `inputs` are there.
+    In the backward pass, the new sinks' gradients cross nodes in one coalesced all-to-all, which
+    has to end only when the gradients of `inputs` are complete.
+
+    Returns:
+      `inputs`, and the new sinks.
     """
     arrays, rebuild = _activations(inputs)
-    arrays, holders = _hold(routes, arrays, sinks)
-    return rebuild(arrays), holders
+    results = _Deferral(len(arrays), routes)(*arrays, *sinks.values())
+    return rebuild(results[: len(arrays)]), dict(zip(sinks, results[len(arrays) :], strict=True))
+
+
+def island_barrier(compute_weights: list[Any], activations: list[Any]) -> tuple[Any, Any]:
+    """Holds back an island's all-gathers until its activations exist.
+
+    XLA's CPU back end would otherwise gather every layer before it computes the first. Of a
+    `LayerOf`, only the index passes, or the backward pass would keep a stack for each iteration.
+    """
+    held = [x.layer if isinstance(x, LayerOf) else x for x in compute_weights]
+    held, activations = lax.optimization_barrier((held, activations))
+    pairs = zip(compute_weights, held, strict=True)
+    return [LayerOf(x.stack, y) if isinstance(x, LayerOf) else y for x, y in pairs], activations
 
 
 def _activations(inputs: Any) -> tuple[Arrays, Callable[[Arrays], Any]]:
-    """The arrays of numbers in a tree, and a function that puts others in their place."""
+    """Returns the numeric arrays in a tree, and a function that puts others in their place."""
     flat, tree = jax.tree.flatten(inputs)
     places = [
         i
@@ -81,15 +96,15 @@ _barrier.defjvp(lambda primals, tangents: (_barrier(*primals), *tangents), symbo
 
 
 @dataclasses.dataclass(frozen=True)
-class _Hold:
-    """A linear operation on some inputs and then some sinks, which leaves the inputs as they are.
+class _Deferral:
+    """The parameters of the primitive behind `defer_reduce`: it takes inputs, and then sinks.
 
     It is a primitive, since a `custom_vjp` would make derivatives out of constants, and a scan's
     gradient can lose the rule of a `custom_jvp`.
 
     Attributes:
-      inputs: How many there are.
-      routes: Those of the sinks. Without any, gradients pass as they are.
+      inputs: How many operands are inputs, which it returns unchanged.
+      routes: Those of the new sinks. Without any, it is only a barrier on the gradients.
       mapped: How many leading dimensions `vmap` has given the sinks.
     """
 
@@ -98,106 +113,108 @@ class _Hold:
     mapped: int = 0
 
     def __call__(self, *operands: Any) -> Arrays:
-        return _hold_p.bind(*operands, hold=self)
+        return _defer_p.bind(*operands, deferral=self)
 
     def only(self, places: Collection[int]) -> Self:
         routes = tuple(x for i, x in enumerate(self.routes, self.inputs) if i in places)
         return type(self)(sum(i < self.inputs for i in places), routes, self.mapped)
 
 
-def _hold(routes: ops.Routes, inputs: Arrays, sinks: Arrays) -> tuple[Arrays, Arrays]:
-    results = _Hold(len(inputs), routes)(*inputs, *sinks)
-    return results[: len(inputs)], results[len(inputs) :]
-
-
-def _hold_impl(*operands: Any, hold: _Hold) -> Arrays:
-    if not hold.routes:
+def _defer_impl(*operands: Any, deferral: _Deferral) -> Arrays:
+    if not deferral.routes:
         return list(operands)
-    mapped = operands[-1].shape[: hold.mapped]
-    return [*operands[: hold.inputs], *(lax.broadcast(x, mapped) for x in ops.zeros(hold.routes))]
+    mapped = operands[-1].shape[: deferral.mapped]
+    return [
+        *operands[: deferral.inputs],
+        *(lax.broadcast(x, mapped) for x in ops.zeros(deferral.routes)),
+    ]
 
 
-def _hold_types(*avals: Any, hold: _Hold) -> list[Any]:
-    results = jax.eval_shape(functools.partial(_hold_impl, hold=hold), *avals)
+def _defer_types(*avals: Any, deferral: _Deferral) -> list[Any]:
+    results = jax.eval_shape(functools.partial(_defer_impl, deferral=deferral), *avals)
     return [
         x.update(shape=y.shape, dtype=y.dtype, sharding=x.sharding.update(spec=jax.P()))
-        if hold.routes and i >= hold.inputs
+        if deferral.routes and i >= deferral.inputs
         else x
         for i, (x, y) in enumerate(zip(avals, results, strict=True))
     ]
 
 
-def _hold_jvp(primals: Arrays, tangents: Sequence[Any], *, hold: _Hold) -> tuple[Arrays, Any]:
+def _defer_jvp(
+    primals: Arrays, tangents: Sequence[Any], *, deferral: _Deferral
+) -> tuple[Arrays, Any]:
     """Leaves out what is not differentiated, so that inputs alone keep their forward derivative."""
-    results, live = hold(*primals), _live(tangents)
-    if any(i >= hold.inputs for i in live):
-        live = dict(zip(live, hold.only(live)(*live.values()), strict=True))
+    results, live = deferral(*primals), _live(tangents)
+    if any(i >= deferral.inputs for i in live):
+        live = dict(zip(live, deferral.only(live)(*live.values()), strict=True))
     return results, _updated([ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results], live)
 
 
-def _hold_transpose(cotangents: Sequence[Any], *_: Any, hold: _Hold) -> list[Any]:
+def _defer_transpose(cotangents: Sequence[Any], *_: Any, deferral: _Deferral) -> list[Any]:
     live = _live(cotangents)
-    inputs = {i: x for i, x in live.items() if i < hold.inputs}
-    sinks = {i: x for i, x in live.items() if i >= hold.inputs}
-    if sinks and hold.routes:
-        cross = functools.partial(_cross, hold.only(sinks).routes)
-        for _level in range(hold.mapped):
-            cross = jax.vmap(cross, (None, 0), (None, 0))
-        inputs, shards = cross(inputs, list(sinks.values()))
+    inputs = {i: x for i, x in live.items() if i < deferral.inputs}
+    sinks = {i: x for i, x in live.items() if i >= deferral.inputs}
+    if sinks and deferral.routes:
+        reduce = functools.partial(_reduce_across, deferral.only(sinks).routes)
+        for _level in range(deferral.mapped):
+            reduce = jax.vmap(reduce, (None, 0), (None, 0))
+        inputs, shards = reduce(inputs, list(sinks.values()))
         sinks = dict(zip(sinks, shards, strict=True))
     elif sinks:
         inputs, sinks = lax.optimization_barrier((inputs, sinks))
     return _updated([None] * len(cotangents), inputs | sinks)
 
 
-def _hold_batch(operands: Arrays, dims: Sequence[Any], *, hold: _Hold) -> tuple[Arrays, Any]:
-    sinks = list(zip(operands, dims, strict=True))[hold.inputs :]
+def _defer_batch(
+    operands: Arrays, dims: Sequence[Any], *, deferral: _Deferral
+) -> tuple[Arrays, Any]:
+    sinks = list(zip(operands, dims, strict=True))[deferral.inputs :]
     size = next((x.shape[dim] for x, dim in sinks if dim is not None), None)
-    if not hold.routes or size is None:
-        return hold(*operands), dims
-    operands = [*operands[: hold.inputs], *(batching.bdim_at_front(*x, size) for x in sinks)]
-    results = dataclasses.replace(hold, mapped=hold.mapped + 1)(*operands)
-    return results, [*dims[: hold.inputs], *[0] * len(sinks)]
+    if not deferral.routes or size is None:
+        return deferral(*operands), dims
+    operands = [*operands[: deferral.inputs], *(batching.bdim_at_front(*x, size) for x in sinks)]
+    results = dataclasses.replace(deferral, mapped=deferral.mapped + 1)(*operands)
+    return results, [*dims[: deferral.inputs], *[0] * len(sinks)]
 
 
-def _hold_dce(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], core.JaxprEqn | None]:
+def _defer_dce(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], core.JaxprEqn | None]:
     places = [i for i, is_used in enumerate(used) if is_used]
     invars, outvars = [eqn.invars[i] for i in places], [eqn.outvars[i] for i in places]
-    params = {"hold": eqn.params["hold"].only(places)}
+    params = {"deferral": eqn.params["deferral"].only(places)}
     return used, eqn.replace(invars=invars, outvars=outvars, params=params) if places else None
 
 
-_hold_p = core.Primitive("hold")
-_hold_p.multiple_results = True
-_hold_p.def_impl(_hold_impl)
-_hold_p.def_abstract_eval(_hold_types)
-mlir.register_lowering(_hold_p, mlir.lower_fun(_hold_impl))
-ad.primitive_jvps[_hold_p] = _hold_jvp
-ad.primitive_transposes[_hold_p] = _hold_transpose
-batching.primitive_batchers[_hold_p] = _hold_batch
-register_dce(_hold_p, _hold_dce)
+_defer_p = core.Primitive("defer_reduce")
+_defer_p.multiple_results = True
+_defer_p.def_impl(_defer_impl)
+_defer_p.def_abstract_eval(_defer_types)
+mlir.register_lowering(_defer_p, mlir.lower_fun(_defer_impl))
+ad.primitive_jvps[_defer_p] = _defer_jvp
+ad.primitive_transposes[_defer_p] = _defer_transpose
+batching.primitive_batchers[_defer_p] = _defer_batch
+register_dce(_defer_p, _defer_dce)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _cross(routes: ops.Routes, inputs: Any, partials: Arrays) -> tuple[Any, Arrays]:
-    mesh_info = routes[0].mesh_info
-    levels = [route.sink or Level.NODE for route in routes]
+def _reduce_across(routes: ops.Routes, inputs: Any, partials: Arrays) -> tuple[Any, Arrays]:
+    """Reduce-scatters partial gradients across nodes, and ends that in a barrier with `inputs`."""
+    mesh_info, own = routes[0].mesh_info, routes[0].mesh_info.own_spec
+    levels = [route.grad_sink_level or Level.NODE for route in routes]
 
     def encode(partials: Arrays) -> tuple[Arrays, list[Any]]:
         each = partials, routes, levels
-        return list(map(leave_node, *each)), list(map(own_reach, *each))
+        return list(map(encode_node_sum, *each)), list(map(own_reach, *each))
 
-    def receive(parcels: coalescing.Parcels, wires: Arrays, reaches: list[Any]) -> Arrays:
-        arrived = coalescing.unpack(parcels, wires)
-        return [x[None] for x in map(sum_arrivals, arrived, routes, reaches)]
+    def send(payloads: Arrays) -> coalescing.FlatBuffers:
+        return coalescing.communicate(payloads, lambda x: all_to_all_cross_node(x, mesh_info))
 
-    own, specs = mesh_info.own_spec, [route.sink_spec for route in routes]
-    send = functools.partial(
-        coalescing.send, collective=functools.partial(exchange_across, mesh_info=mesh_info)
-    )
-    wires, reaches = mesh_info.per_device(encode, (specs,), own)(partials)
-    inputs, parcels = lax.optimization_barrier(
-        (inputs, mesh_info.per_device(send, own, own)(wires))
-    )
-    specs = [dataclasses.replace(route, sink=Level.SHARD).sink_spec for route in routes]
-    return inputs, mesh_info.per_device(receive, own, specs)(parcels, wires, reaches)
+    def receive(buffers: coalescing.FlatBuffers, payloads: Arrays, reaches: list[Any]) -> Arrays:
+        received = coalescing.split(buffers, payloads)
+        return [x[None] for x in map(sum_received, received, routes, reaches)]
+
+    specs = [route.sink_spec for route in routes]
+    payloads, reaches = mesh_info.per_device(encode, (specs,), own)(partials)
+    buffers = mesh_info.per_device(send, own, own)(payloads)
+    inputs, buffers = lax.optimization_barrier((inputs, buffers))
+    specs = [route.with_sink_level(Level.SHARD).sink_spec for route in routes]
+    return inputs, mesh_info.per_device(receive, own, specs)(buffers, payloads, reaches)

@@ -1,4 +1,7 @@
-"""Values and sinks as global arrays: how they are made, and what their transposes send."""
+"""Makes compute weights and gradient sinks as global arrays, by running the hops on each device.
+
+A sink is zeros in the forward pass. Its collectives are in its transpose.
+"""
 
 import dataclasses
 import functools
@@ -11,153 +14,154 @@ from jax import lax
 
 from zeropp_jax._comm import buckets, coalescing
 from zeropp_jax._comm.hops import encode_copy, encode_shard, gather, gather_encoded, reduce
-from zeropp_jax._comm.route import Level, Route
+from zeropp_jax._comm.route import Level, Route, Schedule
 
 Routes = tuple[Route, ...]
+Arrays = list[jax.Array]
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def make_value(route: Route, source: jax.Array) -> jax.Array:
-    """`source` is the master, or the lasting copy if the route has one."""
-    if route.copy == Level.DEVICE:
-        return route.mesh_info.constrain(source, route.value_spec)
-    layout, start = route.layout, route.copy or Level.SHARD
-    encode = encode_copy if route.copy else encode_shard
+def make_compute_weights(routes: Routes, sources: Arrays) -> Arrays:
+    """Encodes one leaf, or the leaves of one bucket, and all-gathers them to their compute level.
 
-    def up(part: jax.Array) -> jax.Array:
-        value, dim = encode(part, route), next(iter(layout.stack), None)
-        if route.value < Level.DEVICE or layout.local_dim is None or dim in (None, layout.node_dim):
-            return gather(value, route, start, route.value)
-        return _layer_by_layer(gather(value, route, start, Level.NODE), route)
+    `sources` are the masters, or the persistent copies if the routes have a `copy_level`.
+    """
+    first, specs = routes[0], [route.compute_spec for route in routes]
+    if first.copy_level == Level.DEVICE:
+        return list(map(first.mesh_info.constrain, sources, specs))
 
-    return route.mesh_info.per_device(up, _source_spec(route), route.value_spec)(source)
+    def all_gather(parts: Arrays) -> Arrays:
+        if first.schedule is Schedule.BUCKETED:
+            return buckets.gather_all(parts, routes)
+        return [_gather_leaf(parts[0], first)]
 
-
-@functools.partial(jax.jit, static_argnums=0)
-def make_values(routes: Routes, sources: list[jax.Array]) -> list[jax.Array]:
-    """The same for the leaves of one bucket."""
-    if routes[0].copy == Level.DEVICE:
-        return list(map(make_value, routes, sources))
-    up = functools.partial(buckets.gather_all, routes=routes)
-    specs = list(map(_source_spec, routes))
-    return routes[0].mesh_info.per_device(up, (specs,), [x.value_spec for x in routes])(sources)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def send_convoy(routes: Routes, values: list[jax.Array]) -> coalescing.Parcels:
-    """Values of single layers at the shard level, gathered across nodes in one collective."""
-    mesh_info = routes[0].mesh_info
-    up = functools.partial(gather_encoded, route=routes[0], start=Level.SHARD, stop=Level.NODE)
-    send = functools.partial(coalescing.send, collective=up)
-    return mesh_info.per_device(send, ([x.value_spec for x in routes],), mesh_info.own_spec)(values)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def unpack_convoy(routes: Routes, parcels: coalescing.Parcels, sent: list[Any]) -> list[jax.Array]:
-    """The values that were `sent`, at the node level."""
-    mesh_info, specs = routes[0].mesh_info, [x.value_spec for x in routes]
-    arrived = [dataclasses.replace(x, value=Level.NODE).value_spec for x in routes]
-    return mesh_info.per_device(coalescing.unpack, (mesh_info.own_spec, specs), arrived)(
-        parcels, sent
+    return first.mesh_info.per_device(all_gather, (list(map(_source_spec, routes)),), specs)(
+        sources
     )
 
 
 def _source_spec(route: Route) -> jax.sharding.PartitionSpec:
-    return (dataclasses.replace(route.layout, node_dim=None) if route.copy else route.layout).spec
+    layout = route.layout
+    return (dataclasses.replace(layout, node_dim=None) if route.copy_level else layout).spec
 
 
-def _layer_by_layer(value: jax.Array, route: Route) -> jax.Array:
-    """A stack's in-node gather. All at once, putting it in order would take a second copy."""
-    dim = route.layout.stack[0]
-    one = route.with_layout(route.layout.without(dim))
+def _gather_leaf(part: jax.Array, route: Route) -> jax.Array:
+    layout, start, stop = route.layout, route.copy_level or Level.SHARD, route.compute_level
+    encoded = encode_copy(part, route) if route.copy_level else encode_shard(part, route)
+    dim = next(iter(layout.stack), None)
+    if stop < Level.DEVICE or layout.local_dim is None or dim is None or dim == layout.node_dim:
+        return gather(encoded, route, start, stop)
+
+    # Gathered inside the node all at once, a stack would need a second copy to be put in order.
+    in_node, one = gather(encoded, route, start, Level.NODE), route.with_layout(layout.without(dim))
 
     def layer(i: jax.Array) -> jax.Array:
-        return gather(lax.dynamic_index_in_dim(value, i, 2, False), one, Level.NODE, Level.DEVICE)
+        return gather(lax.dynamic_index_in_dim(in_node, i, 2, False), one, Level.NODE, stop)
 
-    return jnp.moveaxis(lax.map(layer, jnp.arange(value.shape[2])), 0, dim)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def gather_whole(route: Route, value: jax.Array) -> jax.Array:
-    up = functools.partial(gather, route=route, start=route.value, stop=Level.DEVICE)
-    return route.mesh_info.per_device(up, route.value_spec, route.layout.whole_spec)(value)
+    return jnp.moveaxis(lax.map(layer, jnp.arange(in_node.shape[2])), 0, dim)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def make_sink(route: Route, master: jax.Array) -> jax.Array:
-    level = route.sink
-    assert level is not None
-
-    def down(partials: list[jax.Array]) -> list[jax.Array]:
-        return [reduce(partials[0], route, level, Level.SHARD)[0]]
-
-    return _sinks((route,), down, [master])[0]
+def gather_coalesced(routes: Routes, shards: Arrays) -> coalescing.FlatBuffers:
+    """All-gathers the encoded shards of one layer's leaves across nodes, in one collective."""
+    mesh_info, specs = routes[0].mesh_info, [route.compute_spec for route in routes]
+    across = functools.partial(gather_encoded, route=routes[0], start=Level.SHARD, stop=Level.NODE)
+    send = functools.partial(coalescing.communicate, collective=across)
+    return mesh_info.per_device(send, (specs,), mesh_info.own_spec)(shards)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def make_sinks(routes: Routes, masters: list[jax.Array]) -> list[jax.Array]:
-    """The same for the leaves of one bucket."""
-    return _sinks(routes, lambda xs: buckets.reduce_all([x[0] for x in xs], routes), masters)
+def split_coalesced(routes: Routes, buffers: coalescing.FlatBuffers, shards: Arrays) -> Arrays:
+    """Splits what `gather_coalesced` made of `shards` into node-level compute weights."""
+    mesh_info, specs = routes[0].mesh_info, [route.compute_spec for route in routes]
+    in_node = [route.with_compute_level(Level.NODE).compute_spec for route in routes]
+    split = mesh_info.per_device(coalescing.split, (mesh_info.own_spec, specs), in_node)
+    return split(buffers, shards)
 
 
-def zeros(routes: Routes) -> list[jax.Array]:
-    """What the sinks of these routes hold in the forward pass."""
+@functools.partial(jax.jit, static_argnums=0)
+def gather_whole(route: Route, compute_weight: jax.Array) -> jax.Array:
+    """All-gathers a compute weight the rest of the way, so that each device has the whole leaf."""
+    return _to_device(route.mesh_info.per_device, route, compute_weight)
 
-    def own() -> list[jax.Array]:
+
+def gather_in_island(route: Route, compute_weight: jax.Array) -> jax.Array:
+    """Does what `gather_whole` does, inside an island's `shard_map`."""
+    # Unless the hops are per device along the user's axes too, each device there sends it all.
+    return _to_device(route.mesh_info.per_user_shard, route, compute_weight)
+
+
+def _to_device(shard_map: Callable[..., Any], route: Route, x: jax.Array) -> jax.Array:
+    rest = functools.partial(gather, route=route, start=route.compute_level, stop=Level.DEVICE)
+    return shard_map(rest, route.compute_spec, route.layout.whole_spec)(x)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def make_grad_sinks(routes: Routes, masters: Arrays) -> list[Any]:
+    """Makes the sink of one leaf, or those of one bucket. A frozen leaf gets `None`.
+
+    In the backward pass, the sinks' cotangents are reduce-scattered into the masters' gradients.
+    """
+    first, dtypes = routes[0], [master.dtype for master in masters]
+    if (level := first.grad_sink_level) is None:
+        return [None] * len(routes)
+
+    def reduce_scatter(partials: Arrays) -> Arrays:
+        if first.schedule is Schedule.BUCKETED:
+            shards = buckets.reduce_all([x[0] for x in partials], routes)
+        else:
+            shards = [reduce(partials[0], first, level, Level.SHARD)[0]]
+        return [x.astype(dtype) for x, dtype in zip(shards, dtypes, strict=True)]
+
+    def forward(masters: Arrays) -> Arrays:
+        # `vmap` over masters must map their sinks too, or it would add up all their gradients.
+        nothing = sum(x[None][:0].sum() for x in masters)
+        return [x + jnp.astype(nothing, x.dtype) for x in zeros(routes)]
+
+    specs = ([route.sink_spec for route in routes],), [route.layout.spec for route in routes]
+    sinks = jax.custom_vjp(forward)
+    sinks.defvjp(
+        lambda masters: (forward(masters), None),
+        lambda _, partials: (first.mesh_info.per_device(reduce_scatter, *specs)(partials),),
+    )
+    return sinks(masters)
+
+
+def zeros(routes: Routes) -> Arrays:
+    """Returns what the sinks of these routes hold in the forward pass."""
+
+    def own() -> Arrays:
         return [jnp.zeros(route.sink_shape, route.sum_dtype) for route in routes]
 
     return routes[0].mesh_info.per_device(own, (), [route.sink_spec for route in routes])()
 
 
-def _sinks(routes: Routes, down: Callable[..., Any], masters: list[jax.Array]) -> list[jax.Array]:
-    """Zeros, whose cotangents `down` turns into those of the masters, per device."""
-    dtypes = [master.dtype for master in masters]
-    specs = [route.sink_spec for route in routes], [route.layout.spec for route in routes]
-
-    def send(partials: list[jax.Array]) -> list[jax.Array]:
-        return [x.astype(dtype) for x, dtype in zip(down(partials), dtypes, strict=True)]
-
-    def forward(masters: list[jax.Array]) -> list[jax.Array]:
-        # `vmap` over masters must map their sinks too, or it would add up all their gradients.
-        nothing = sum(x[None][:0].sum() for x in masters)
-        return [x + jnp.astype(nothing, x.dtype) for x in zeros(routes)]
-
-    sinks = jax.custom_vjp(forward)
-    sinks.defvjp(
-        lambda masters: (forward(masters), None),
-        lambda _, partials: (routes[0].mesh_info.per_device(send, specs[:1], specs[1])(partials),),
-    )
-    return sinks(masters)
-
-
-def fetch(route: Route, value: jax.Array) -> jax.Array:
-    """In an island: the whole weight."""
-    up = functools.partial(gather, route=route, start=route.value, stop=Level.DEVICE)
-    # Unless the hops are per device along the user's axes too, each device there sends it all.
-    return route.mesh_info.per_user_shard(up, route.value_spec, route.layout.whole_spec)(value)
-
-
-def with_sink(route: Route, whole: jax.Array, sink: Any, reach: jax.Array | None) -> jax.Array:
-    """A fetched weight, whose transpose sends this device's gradient to the sink."""
-    level = route.sink
-    if level is None:
+def with_grad_sink(route: Route, whole: jax.Array, sink: Any, reach: jax.Array | None) -> jax.Array:
+    """Returns an island's gathered weight. Backward, this device's gradient goes to `sink`."""
+    if (level := route.grad_sink_level) is None:
         return whole
 
-    def down(terms: list[jax.Array]) -> jax.Array:
-        return reduce(_final(jnp.stack(terms)), route, Level.DEVICE, level)
+    def reduce_to_sink(terms: Arrays) -> jax.Array:
+        return reduce(_final_gradient(jnp.stack(terms)), route, Level.DEVICE, level)
 
     def backward(reach: jax.Array | None, gradient: jax.Array) -> Any:
-        send = route.mesh_info.per_user_shard(down, route.layout.whole_spec, route.sink_spec)
+        specs = route.layout.whole_spec, route.sink_spec
         terms = [gradient] if reach is None else [gradient, reach.astype(gradient.dtype)]
-        return None, send(terms), None
+        return None, route.mesh_info.per_user_shard(reduce_to_sink, *specs)(terms), None
 
     tapped = jax.custom_vjp(lambda whole, *_: whole)
     tapped.defvjp(lambda whole, _, reach: (whole, reach), backward)
     return tapped(whole, sink, reach)
 
 
-def without_derivative(message: str) -> Callable[[jax.Array], jax.Array]:
-    """The identity, which raises with this message if it is differentiated."""
+@jax.custom_vjp
+def first_order(master: jax.Array) -> jax.Array:
+    """Returns `master`, but refuses a second derivative, which would miss the compute weight."""
+    return master
+
+
+def _without_derivative(message: str) -> Callable[[jax.Array], jax.Array]:
+    """Makes an identity function that raises with this message if it is differentiated."""
 
     def refuse(*_: Any) -> Any:
         raise ValueError(f"{message} Take the inner derivative inside the function that you wrap.")
@@ -168,6 +172,10 @@ def without_derivative(message: str) -> Callable[[jax.Array], jax.Array]:
 
 
 # The bytes that the hops carry have no derivative.
-_final = without_derivative(
+_final_gradient = _without_derivative(
     "A wrapped function's gradient with respect to its parameters cannot be differentiated again."
 )
+_final_master = _without_derivative(
+    "A wrapped function can be differentiated only once with respect to its parameters."
+)
+first_order.defvjp(lambda master: (_final_master(master), None), lambda _, gradient: (gradient,))

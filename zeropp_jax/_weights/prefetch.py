@@ -1,8 +1,8 @@
-"""Moves some weights' cross-node traffic beside the computation before the one that uses them.
+"""Overlaps a layer's cross-node collectives with the compute of the layer before it.
 
-Both ends are tied to that computation's inputs. Forward, the weights set out once those are there.
-Backward, their gradients have to arrive by the time that those inputs' gradients are complete.
-XLA's scheduler would otherwise bunch the collectives, since it takes every link to be a fast one.
+Barriers on that layer's input activations fix both ends. Forward, the all-gather starts once those
+inputs exist. Backward, the gradients must have crossed nodes by the time that the inputs' gradients
+are complete. Without barriers XLA would bunch the collectives: it takes every link to be fast.
 """
 
 import dataclasses
@@ -11,131 +11,119 @@ from typing import Any
 
 import jax
 
-from zeropp_jax._comm import coalescing
-from zeropp_jax._comm.route import Level, Route
+from zeropp_jax._comm.route import Level, Route, Schedule
 from zeropp_jax._weights import ops
-from zeropp_jax._weights.barriers import hold, tie, tie_backward
-from zeropp_jax._weights.weight import Weight, own_value
+from zeropp_jax._weights.barriers import backward_barrier, defer_reduce, forward_barrier
+from zeropp_jax._weights.weight import LayerOf, PendingWeight, ReadyWeight, grad_sinks
 
 
 @dataclasses.dataclass(frozen=True)
 class PrefetchHandle:
-    """Weights that are on their way.
+    """Weights whose all-gather has been started.
 
     Attributes:
       weights: All of them.
-      crossing: The routes of those that are in the parcels, by place. Their values are shards.
-      parcels: What the cross-node collective brings.
+      crossing: By position, the shard-level routes of those in the cross-node collective. Their
+        compute weights are still the shards that were sent.
+      buffers: The result of that collective.
     """
 
-    weights: list[Weight]
+    weights: list[ReadyWeight]
     crossing: dict[int, Route]
-    parcels: coalescing.Parcels
+    buffers: Any
 
-    def wait(self, inputs: Any) -> tuple[Any, list[Weight]]:
-        """Returns `inputs`, and the weights for `finish_gather`, whose collectives end first."""
-        values = {
-            i: x.value
+    def wait(self, inputs: Any) -> tuple[Any, list[ReadyWeight]]:
+        """Ends the prefetch before `inputs` are used. Returns them, and weights to finish."""
+        gathered = {
+            i: x.compute_weight
             for i, x in enumerate(self.weights)
-            if x.route and not x.route.early and _in_transit(x.route).value == Level.DEVICE
+            if _is_prefetched_whole(x.route) and not x.route.crosses_once
         }
-        inputs, (parcels, values) = tie(inputs, (self.parcels, values))
-        inputs, sinks = tie_backward(inputs, [x.sink for x in self.weights])
+        inputs, (buffers, gathered) = forward_barrier(inputs, (self.buffers, gathered))
+        inputs, sinks = backward_barrier(inputs, grad_sinks(self.weights))
         if self.crossing:
-            sent = [self.weights[i].value for i in self.crossing]
-            arrived = ops.unpack_convoy(tuple(self.crossing.values()), parcels, sent)
-            values |= dict(zip(self.crossing, arrived, strict=True))
+            shards = [self.weights[i].compute_weight for i in self.crossing]
+            in_node = ops.split_coalesced(tuple(self.crossing.values()), buffers, shards)
+            gathered |= dict(zip(self.crossing, in_node, strict=True))
         return inputs, [
-            dataclasses.replace(x, value=values.get(i, x.value), sink=sinks[i])
+            dataclasses.replace(
+                x, compute_weight=gathered.get(i, x.compute_weight), grad_sink=sinks.get(i)
+            )
             for i, x in enumerate(self.weights)
         ]
 
 
-def start_prefetch(inputs: Any, weights: Sequence[Weight]) -> tuple[Any, PrefetchHandle]:
-    """Starts whole leaves or single layers on their way to the node, once `inputs` are there."""
-    weights, crossing, parcels = list(weights), {}, {}
-    routes = {i: x.route for i, x in enumerate(weights) if x.route}
+def start_prefetch(inputs: Any, group: Sequence[Any]) -> tuple[Any, PrefetchHandle]:
+    """Starts to all-gather some weights as soon as the activations `inputs` exist.
 
-    starts = {
-        i: x.source if x.value is None else x.value
-        for i, x in enumerate(weights)
-        if x.value is None or (x.entry is None and routes[i].value < Level.DEVICE)
-    }
-    if starts:
-        inputs, starts = tie(inputs, starts)
-    for i, start in starts.items():
-        if weights[i].value is not None:
-            weights[i] = dataclasses.replace(weights[i], value=start)
-            continue
-        if routes[i].crosses_once:
-            crossing[i] = dataclasses.replace(routes[i], value=Level.SHARD)
-        weights[i] = _with_parts(weights[i], ops.make_value(crossing.get(i, routes[i]), start))
-    if crossing:
-        parcels = ops.send_convoy(tuple(crossing.values()), [weights[i].value for i in crossing])
+    Args:
+      inputs: The inputs of the compute that is to hide the collectives. It may be empty.
+      group: Pending or ready weights, each a leaf without layers or one layer of a stack.
 
-    sinks = {i: x.sink for i, x in enumerate(weights) if x.sink is not None and _crosses(x.route)}
-    if sinks:
-        held = tuple(holding(routes[i]) for i in sinks)
-        inputs, holders = hold(held, inputs, list(sinks.values()))
-        for i, route, holder in zip(sinks, held, holders, strict=True):
-            weights[i] = dataclasses.replace(weights[i], sink=holder, route=route)
-    return inputs, PrefetchHandle(weights, crossing, parcels)
-
-
-def finish_gather(weight: Weight) -> Weight:
-    """A weight that was sent ahead, brought the rest of the way to its value's level."""
-    route = weight.route
-    if route is None or route.early or _in_transit(route) == route:
-        return weight
-    return dataclasses.replace(weight, value=ops.gather_whole(_in_transit(route), weight.value))
-
-
-def gather_layer(weights: Sequence[Any]) -> dict[Weight, Weight]:
-    """A scanned layer's leaves, from shards to the node, for `remat` to fetch again backward.
-
-    One collective that depends on nothing but the turn's number is what XLA can run a turn early.
+    Returns:
+      The inputs to compute with, and a handle to wait on after that compute.
     """
-    weights = [x for x in weights if x.entry is not None and not x.route.layout.stack]
-    weights = [x for x in weights if x.route.layout.node_dim is not None]
-    if not weights:
-        return {}
-    routes = tuple(x.route for x in weights)
-    sent = [own_value(x.value, x.entry) for x in weights]
-    values = ops.unpack_convoy(routes, ops.send_convoy(routes, sent), sent)
-    return {
-        x: dataclasses.replace(
-            x, value=value, entry=None, route=dataclasses.replace(x.route, value=Level.NODE)
-        )
-        for x, value in zip(weights, values, strict=True)
+    sources = list(map(_source, group))
+    if any(x is not None for x in sources):
+        inputs, sources = forward_barrier(inputs, sources)
+    weights = list(map(_started, group, sources))
+    crossing = {
+        i: x.route.with_compute_level(Level.SHARD)
+        for i, x in enumerate(group)
+        if isinstance(x, PendingWeight) and x.route.crosses_once
     }
+    shards = [weights[i].compute_weight for i in crossing]
+    buffers = ops.gather_coalesced(tuple(crossing.values()), shards) if crossing else None
+
+    # These gradients wait in their node for one layer, and then cross nodes together.
+    deferred = {
+        i: x.route.with_sink_level(max(group[i].route.grad_sink_level, Level.NODE))
+        for i, x in enumerate(weights)
+        if x.route.grad_sink_level == Level.SHARD and x.route.mesh_info.nodes > 1
+    }
+    if deferred:
+        sinks = {i: weights[i].grad_sink for i in deferred}
+        inputs, sinks = defer_reduce(tuple(deferred.values()), inputs, sinks)
+        for i, route in deferred.items():
+            weights[i] = dataclasses.replace(weights[i], route=route, grad_sink=sinks[i])
+    return inputs, PrefetchHandle(weights, crossing, buffers)
 
 
-def is_refetched(x: Any) -> bool:
-    """Whether it is a scanned layer that is gathered from shards in both passes."""
-    route = x.route if isinstance(x, Weight) else None
-    return route is not None and route.early and route.value == Level.SHARD
+def finish_gather(weight: ReadyWeight) -> ReadyWeight:
+    """Runs the in-node all-gather of a weight from `PrefetchHandle.wait`, if its level needs one.
+
+    That is no part of the prefetch, where it would use up time that the slow link needs.
+    """
+    if not (_is_prefetched_whole(weight.route) and weight.route.crosses_once):
+        return weight
+    whole = ops.gather_whole(weight.route.with_compute_level(Level.NODE), weight.compute_weight)
+    return dataclasses.replace(weight, compute_weight=whole)
 
 
-def holding(route: Route) -> Route:
-    """The route of a leaf whose gradient waits in its node."""
-    assert route.sink is not None
-    return dataclasses.replace(route, sink=max(route.sink, Level.NODE))
+def _is_prefetched_whole(route: Route) -> bool:
+    return route.schedule is Schedule.PREFETCHED and route.compute_level == Level.DEVICE
 
 
-def _with_parts(weight: Weight, value: jax.Array) -> Weight:
-    """Across nodes the new sink is the shard's, since `hold` makes those above it."""
-    route, sink = weight.route, None
-    if route is not None and route.sink is not None:
-        if route.mesh_info.nodes > 1:
-            route = dataclasses.replace(route, sink=Level.SHARD)
-        sink = ops.make_sink(route, weight.master)
-    return dataclasses.replace(weight, value=value, sink=sink, route=route, copy=None)
+def _source(weight: PendingWeight | ReadyWeight) -> jax.Array | None:
+    """Returns the array whose all-gather a barrier has to hold back, if there is one."""
+    if isinstance(weight, PendingWeight):
+        return weight.read()
+    if isinstance(weight.compute_weight, LayerOf) or weight.route.compute_level == Level.DEVICE:
+        return None
+    return weight.compute_weight
 
 
-def _in_transit(route: Route) -> Route:
-    """Run back to back, the in-node hop would take up the time that the slow one needs."""
-    return dataclasses.replace(route, value=Level.NODE) if route.crosses_once else route
+def _started(weight: PendingWeight | ReadyWeight, source: Any) -> ReadyWeight:
+    """Makes the compute weight from `source`, short of crossing nodes, and a gradient sink.
 
-
-def _crosses(route: Route | None) -> bool:
-    return route is not None and route.sink == Level.SHARD and route.mesh_info.nodes > 1
+    With several nodes the sink is at the shard level, and `defer_reduce` adds the one above it.
+    """
+    if isinstance(weight, ReadyWeight):
+        return weight if source is None else dataclasses.replace(weight, compute_weight=source)
+    route = weight.route
+    local = route.with_compute_level(Level.SHARD) if route.crosses_once else route
+    (compute,) = ops.make_compute_weights((local,), [source])
+    if route.grad_sink_level is not None and route.mesh_info.nodes > 1:
+        route = route.with_sink_level(Level.SHARD)
+    (sink,) = ops.make_grad_sinks((route,), [weight.master])
+    return ReadyWeight(weight.master, weight.dtype, route, compute, sink)

@@ -1,48 +1,65 @@
-"""A weight as three arrays: its master, a value to compute with, and a sink for its gradient.
+"""A weight during a step: its master, a compute weight, and a sink for its gradient.
 
-The value is not differentiable. The sink is zeros with room for each device's partial gradient, and
-its transpose is the rest of the way down to the master. Autodiff therefore adds up all uses of a
-weight at the sink's level, before they travel further.
+The master is the user's sharded array. The compute weight is what an all-gather makes from it, and
+has no derivative. The gradient sink is zeros with room for each device's partial gradient, much
+like a DTensor with a `Partial` placement. Its transpose is the reduce-scatter down to the master.
+Autodiff therefore adds up all uses of a weight at the sink, before they are sent any further.
+
+A weight is in one of three states:
+
+    Weight          only a master: no use all-gathers it
+    PendingWeight   it has a route, and waits for its schedule
+    ReadyWeight     its compute weight and gradient sink exist, so that an island can use it
 """
 
 import collections
 import dataclasses
-import enum
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from zeropp_jax._comm import buckets
-from zeropp_jax._comm.route import Level, Route
+from zeropp_jax._comm.route import Level, Route, Schedule
 from zeropp_jax._sharding.layout import merge_dim
 from zeropp_jax._sharding.mesh_info import MeshInfo
 from zeropp_jax._weights import ops
 
+_STATIC = {"static": True}
 
-class Timing(enum.Enum):
-    """When a leaf travels."""
 
-    ALONE = enum.auto()  # By itself, as it is needed.
-    TOGETHER = enum.auto()  # With the other small leaves.
-    AHEAD = enum.auto()  # While the layer before it is computed, in either pass.
+class LayerOf(NamedTuple):
+    """One layer of a stack's compute weight, which is sliced out only where it is used.
+
+    The backward pass of a scan then keeps the stack itself, and not a copy of each layer.
+    """
+
+    stack: Any
+    layer: Any
+
+
+def sliced(x: Any) -> jax.Array:
+    """Returns a compute weight as an array, whether or not it is a `LayerOf`."""
+    if not isinstance(x, LayerOf):
+        return x
+    return lax.dynamic_index_in_dim(x.stack, x.layer, keepdims=False, allow_negative_indices=False)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Account:
-    """Where a sink belongs among a ledger's totals.
+class Slot:
+    """Where in a `GradAccumulator` the gradient of a sink is added.
 
     Attributes:
-      leaf: Which total.
-      axis: The one that numbers layers, if the sink has been taken apart along it.
-      layer: The number of each entry of such a sink.
+      leaf: The position of the leaf, and so of its total.
+      axis: If the sink has been split into layers, the axis of the total that numbers them.
+      layer: The index along that axis.
     """
 
-    leaf: int = dataclasses.field(metadata={"static": True})
-    axis: int | None = dataclasses.field(default=None, metadata={"static": True})
+    leaf: int = dataclasses.field(metadata=_STATIC)
+    axis: int | None = dataclasses.field(default=None, metadata=_STATIC)
     layer: jax.Array | None = None
 
 
@@ -53,124 +70,158 @@ class Weight:
 
     Attributes:
       master: The user's sharded array.
-      value: At the level that the route names. `None` until it has been made.
-      sink: An entry for each part of the batch. `None` until it has been made, or if it is frozen.
-      dtype: What the function was traced with.
-      route: `None` if this weight will not be fetched.
-      copy: What the value will be made from, if not from the master.
-      account: Set while gradients are being accumulated.
-      timing: When it travels.
-      entry: If set, `value` is a whole stack's, and this is the layer's place along its first axis.
-        The backward pass then keeps the stack itself, and not a copy of each layer.
+      dtype: The dtype that the function was traced with.
     """
 
     master: jax.Array
-    value: jax.Array | None
-    sink: jax.Array | None
-    dtype: Any = dataclasses.field(metadata={"static": True})
-    route: Route | None = dataclasses.field(metadata={"static": True})
-    copy: jax.Array | None = None
-    account: Account | None = None
-    timing: Timing = dataclasses.field(default=Timing.ALONE, metadata={"static": True})
-    entry: jax.Array | None = None
+    dtype: Any = dataclasses.field(metadata=_STATIC)
 
     @property
-    def source(self) -> jax.Array:
-        return lax.stop_gradient(self.master if self.copy is None else self.copy)
-
-    def ready(self) -> Self:
-        """Makes the value and the sink, unless that waits for a single layer, or for its turn."""
-        route = self.route
-        if route is None or self.value is not None:
-            return self
-        if not route.early and (route.layout.stack or self.timing is Timing.AHEAD):
-            return self
-        value = ops.make_value(route, self.source)
-        sink = None if route.sink is None else ops.make_sink(route, self.master)
-        layout = route.layout
-        if layout.node_dim is not None and layout.node_dim in layout.stack:
-            # Each node owns some of the layers. Line all of them up again, as if on one node.
-            into = 2 + layout.stack.index(layout.node_dim)
-            if route.value == Level.NODE:
-                value = merge_dim(value, 1, into=into)
-            if sink is not None and route.sink == Level.NODE:
-                sink = sink.reshape(len(sink), layout.parts[1], -1, *sink.shape[2:])
-                sink = merge_dim(sink, 1, into=into + 1).squeeze(1)
-            route = route.with_layout(dataclasses.replace(layout, node_dim=None, lined_up=True))
-        return dataclasses.replace(self, value=value, sink=sink, route=route, copy=None)
+    def sink(self) -> Any:  # TEMPORARY
+        return getattr(self, "grad_sink", None)
 
     def as_array(self, mesh_info: MeshInfo, gather: bool) -> jax.Array:
-        """The weight for XLA, which is left to sum its gradient: whole, or else as it is split."""
+        """Returns a plain array, all-gathered or still sharded, whose gradient XLA has to sum."""
         x = self.master if self.master.dtype == self.dtype else self.master.astype(self.dtype)
-        if not gather:
-            return x
+        return self._gathered(mesh_info, x) if gather else x
+
+    def _gathered(self, mesh_info: MeshInfo, x: jax.Array) -> jax.Array:
         # Left to itself, XLA may split the activations like the weight instead.
-        if self.route is None:
-            return mesh_info.constrain(x, jax.P())
-        whole = ops.gather_whole(self.route, own_value(self.value, self.entry))
-        if self.route.sink is None:
+        return mesh_info.constrain(x, jax.P())
+
+    def layers(self, dim: int) -> "Weight":
+        """Moves `dim` to the front of every array, so that a scan or an index can take a layer."""
+        return Weight(jnp.moveaxis(self.master, dim, 0), self.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class PendingWeight(Weight):
+    """A weight whose compute weight and gradient sink have not been made yet.
+
+    Attributes:
+      route: How it is communicated.
+      source: What the compute weight will be made from, such as a copy. `None` means the master.
+    """
+
+    route: Route = dataclasses.field(metadata=_STATIC)
+    source: jax.Array | None
+
+    def read(self) -> jax.Array:
+        return lax.stop_gradient(self.master if self.source is None else self.source)
+
+    def layers(self, dim: int) -> Weight:
+        layers, layout = super().layers(dim), self.route.layout
+        if dim not in layout.stack:  # No use all-gathers these slices.
+            return layers
+        route = self.route.with_layout(layout.without(dim))
+        return PendingWeight(layers.master, self.dtype, route, _to_front(self.source, dim))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class ReadyWeight(Weight):
+    """A weight that an island can use.
+
+    Attributes:
+      route: How it is communicated.
+      compute_weight: An array at the route's `compute_level`, or a `LayerOf` such an array.
+      grad_sink: Zeros at the route's `grad_sink_level`. `None` if the weight is frozen.
+      slot: Where its gradient is added, in a loop over micro-batches.
+    """
+
+    route: Route = dataclasses.field(metadata=_STATIC)
+    compute_weight: Any
+    grad_sink: Any
+    slot: Slot | None = None
+
+    def _gathered(self, mesh_info: MeshInfo, x: jax.Array) -> jax.Array:
+        whole = ops.gather_whole(self.route, sliced(self.compute_weight))
+        if self.grad_sink is None:
             return whole
         return _standing_in(whole, mesh_info.constrain(x, self.route.layout.whole_spec))
 
-    def layers(self, dim: int) -> Self:
-        """The slices along `dim`, stacked on each array's first axis, for a scan or an index."""
-        master, route = jnp.moveaxis(self.master, dim, 0), self.route
-        if route is None or not (
-            dim in route.layout.stack or (self.value is not None and route.is_whole)
-        ):
-            return type(self)(master, None, None, self.dtype, None)
-
-        def first(x: jax.Array | None, axis: int) -> jax.Array | None:
-            return None if x is None else jnp.moveaxis(x, axis, 0)
-
-        def axis_of(flat: bool, otherwise: int) -> int:
-            return 2 + route.layout.stack.index(dim) if flat else otherwise
-
-        axis, account = axis_of(route.sink == Level.NODE, 1 + dim), None
-        if self.account is not None and self.account.axis is None:
-            account = Account(self.account.leaf, axis, jnp.arange(len(master)))
-        return type(self)(
-            master,
-            first(own_value(self.value, self.entry), axis_of(route.value < Level.DEVICE, dim)),
-            first(self.sink, axis),
-            self.dtype,
-            route.with_layout(route.layout.without(dim)),
-            first(self.copy, dim),
-            account,
-            self.timing if dim in route.layout.stack else Timing.ALONE,
+    def layers(self, dim: int) -> Weight:
+        layers, route, slot = super().layers(dim), self.route, None
+        if dim not in route.layout.stack:
+            if not route.is_whole:  # No use all-gathers these slices.
+                return layers
+            route = dataclasses.replace(
+                route, schedule=Schedule.HOISTED
+            )  # Nothing is left to send.
+        flat_axis = 2 + sum(d < dim for d in route.layout.stack)  # See the shapes in `hops`.
+        compute_axis = dim if route.compute_level == Level.DEVICE else flat_axis
+        sink_axis = flat_axis if route.grad_sink_level == Level.NODE else 1 + dim
+        if self.slot is not None and self.slot.axis is None:
+            slot = Slot(self.slot.leaf, sink_axis, jnp.arange(len(layers.master)))
+        compute = _to_front(sliced(self.compute_weight), compute_axis)
+        route, sink = route.with_layout(route.layout.without(dim)), self.grad_sink
+        return ReadyWeight(
+            layers.master, self.dtype, route, compute, _to_front(sink, sink_axis), slot
         )
-
-
-def own_value(value: Any, entry: jax.Array | None) -> Any:
-    if entry is None:
-        return value
-    return lax.dynamic_index_in_dim(value, entry, keepdims=False, allow_negative_indices=False)
 
 
 def is_weight(x: Any) -> bool:
     return isinstance(x, Weight)
 
 
-def ready_together(weights: Sequence[Weight]) -> list[Weight]:
-    """Makes all of them ready, and those that share a bucket in one go."""
-    groups, made = collections.defaultdict(list), list(weights)
-    for i, x in enumerate(weights):
-        if x.route and x.timing is Timing.TOGETHER and (kind := buckets.kind(x.route)):
-            groups[kind].append((i, x.route))
-    for members in groups.values():
-        places, routes = zip(*members, strict=True)
-        values = ops.make_values(routes, [weights[i].source for i in places])
-        sinks = [None] * len(places)
-        if routes[0].sink is not None:
-            sinks = ops.make_sinks(routes, [weights[i].master for i in places])
-        for i, value, sink in zip(places, values, sinks, strict=True):
-            made[i] = dataclasses.replace(weights[i], value=value, sink=sink, copy=None)
-    return [x.ready() for x in made]
+def grad_sinks(weights: Sequence[Weight]) -> dict[int, jax.Array]:
+    """Returns the gradient sinks of the weights that have one, by position."""
+    ready = ((i, x) for i, x in enumerate(weights) if isinstance(x, ReadyWeight))
+    return {i: x.grad_sink for i, x in ready if x.grad_sink is not None}
+
+
+def ready_hoisted(weights: Sequence[Weight]) -> list[Weight]:
+    """Makes those weights ready whose schedules ask for it before the function starts."""
+    pending = [x for x in weights if isinstance(x, PendingWeight)]
+    by_kind = collections.defaultdict(list)
+    for x in pending:
+        if x.route.schedule is Schedule.BUCKETED:
+            by_kind[buckets.kind(x.route)].append(x)
+    alone = [
+        [x] for x in pending if x.route.schedule in (Schedule.HOISTED, Schedule.HOISTED_OVERLAPPED)
+    ]
+    made: dict[Weight, Weight] = {}
+    for group in [*by_kind.values(), *alone]:
+        made.update(zip(group, _make_ready(group), strict=True))
+    return [made.get(x, x) for x in weights]
+
+
+def ready_layer(layer: Weight) -> Weight:
+    """Makes a slice of a stack ready, once it is a single layer."""
+    is_due = isinstance(layer, PendingWeight) and not layer.route.layout.stack
+    return _make_ready([layer])[0] if is_due else layer
+
+
+def _make_ready(group: Sequence[Any]) -> list[ReadyWeight]:
+    """All-gathers one pending weight, or the pending weights of one bucket."""
+    routes = tuple(x.route for x in group)
+    computes = ops.make_compute_weights(routes, [x.read() for x in group])
+    sinks = ops.make_grad_sinks(routes, [x.master for x in group])
+    return list(map(_lined_up, group, computes, sinks))
+
+
+def _lined_up(weight: PendingWeight, compute: jax.Array, sink: Any) -> ReadyWeight:
+    """If each node owns some layers of a stack, puts all of them in order, as if on one node."""
+    route, layout = weight.route, weight.route.layout
+    if layout.node_dim is not None and layout.node_dim in layout.stack:
+        into = 2 + layout.stack.index(layout.node_dim)
+        if route.compute_level == Level.NODE:
+            compute = merge_dim(compute, 1, into=into)
+        if route.grad_sink_level == Level.NODE:
+            sink = sink.reshape(len(sink), layout.parts[1], -1, *sink.shape[2:])
+            sink = merge_dim(sink, 1, into=into + 1).squeeze(1)
+        route = route.with_layout(dataclasses.replace(layout, node_dim=None, lined_up=True))
+    return ReadyWeight(weight.master, weight.dtype, route, compute, sink)
+
+
+def _to_front(x: jax.Array | None, axis: int) -> jax.Array | None:
+    return None if x is None else jnp.moveaxis(x, axis, 0)
 
 
 @jax.custom_vjp
 def _standing_in(value: jax.Array, _: jax.Array) -> jax.Array:
-    """`value`, with the derivative of the second argument, which is never computed."""
+    """Returns `value`, and passes its gradient to the second argument, which is never computed."""
     return value
 
 
