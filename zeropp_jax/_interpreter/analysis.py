@@ -250,8 +250,4 @@ def _join(options: Values) -> AbstractArray:
 
 
 def _with_order(use: Fetch | Fallback, order: int) -> Fetch | Fallback:
-    return dataclasses.replace(use, stop=order) if isinstance(use, Fetch) else use
-
-
-Analysis = _Scope
-_Scope.leave_sharded = _Scope.note_left_sharded  # type: ignore[attr-defined]
+    return dataclasses.replace(use, use_order=order) if isinstance(use, Fetch) else use

@@ -70,6 +70,3 @@ def _moved(eqn: core.JaxprEqn, operand: int, dim: int, after: tuple[int, ...]) -
         return None
     # Sorting, pooling, scatters and most kernels leave the batch dimension where it is.
     return dim if after[dim : dim + 1] == before[dim : dim + 1] else None
-
-
-Rows = AbstractArray

@@ -125,8 +125,3 @@ def _slice(**params: Any) -> DeferredOp:
     windows = map(slice, params["start_indices"], params["limit_indices"], strides)
     dim_maps = {dim: DimMap((dim,), window) for dim, window in enumerate(windows)}
     return DeferredOp(Operation.of(lax.slice_p, params), dim_maps, len(dim_maps))
-
-
-Lane = DimMap
-DeferredOp.lanes = property(lambda self: self.dim_maps)  # type: ignore[attr-defined]
-Step = lambda operation, lanes: DeferredOp(operation, lanes, -1)  # noqa: E731

@@ -1,4 +1,4 @@
-"""Finds the elements of weights that an expression of them depends on, as `w * mask` does on some.
+"""Finds the elements of weights that an expression such as `w * mask` depends on.
 
 The other elements' gradients are exactly zero, whatever the expression is used for. The computation
 is a backward pass on zeros and ones, so that no terms can cancel.
@@ -10,14 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from zeropp_jax._interpreter.expression import Recipe
+from zeropp_jax._interpreter.expression import ExpressionGraph
 from zeropp_jax._interpreter.operation import Operation
 from zeropp_jax._jaxpr.primitives import Tag, rules_of
 from zeropp_jax._pytree.tree import is_inexact
 
 
 def reachable(
-    graph: Recipe, inputs: Sequence[Any], wanted: Collection[int]
+    graph: ExpressionGraph, inputs: Sequence[Any], wanted: Collection[int]
 ) -> dict[int, jax.Array]:
     """Returns, for each `wanted` input of an expression, which elements its outputs depend on."""
     if not wanted:

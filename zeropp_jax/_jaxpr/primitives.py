@@ -207,7 +207,3 @@ def indexed_entries(eqn: core.JaxprEqn) -> tuple[int, Sequence[int | None]] | No
     if len(changed) != 1 or after[changed[0]] != 1:
         return None
     return changed[0], [params["start_indices"][changed[0]] if name == "slice" else None]
-
-
-ELEMENTWISE = {name for name, x in RULES.items() if Tag.ELEMENTWISE in x.tags}
-IDENTITIES = {name for name, x in RULES.items() if Tag.IDENTITY in x.tags}

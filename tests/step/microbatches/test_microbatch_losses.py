@@ -188,7 +188,7 @@ EXACT = {
     "fused mean": fused(lambda x, m: x.mean()),
     "fused sum": lambda p, b: fused(lambda x, m: jnp.sum(x * m))(p, b) / b["m"].sum(),
 }  # fmt: skip
-QUICK = ["masked mean", "sum", "several terms", "clipped policy", "scan over tokens", "fused mean"]
+FAST = ["masked mean", "sum", "several terms", "clipped policy", "scan over tokens", "fused mean"]
 
 
 def check(zero, loss, *args, count=4, want=None):
@@ -196,10 +196,8 @@ def check(zero, loss, *args, count=4, want=None):
     assert_close(jax.device_get(got), want or one_device_step(loss, PARAMS, *args))
 
 
-@pytest.mark.filterwarnings(
-    "ignore::zeropp_jax.FallbackWarning"
-)  # Two tokens are too few to share.
-@pytest.mark.parametrize("name", [x if x in QUICK else pytest.param(x, marks=slow) for x in EXACT])
+@pytest.mark.filterwarnings("ignore::zeropp_jax.FallbackWarning")  # Two tokens are too few.
+@pytest.mark.parametrize("name", [x if x in FAST else pytest.param(x, marks=slow) for x in EXACT])
 def test_a_loss_on_four_devices(name):
     zero = zpp.Zero(mesh_of("2x2"), secondary_partition=True, min_shard_size=64)
     check(zero, EXACT[name], zero.shard_batch(BATCH))
@@ -219,6 +217,14 @@ def test_a_loss_on_explicit_axes(name):
     want = one_device_step(EXACT[name], PARAMS, BATCH)
     with jax.set_mesh(zero.mesh):
         check(zero, EXACT[name], zero.shard_batch(BATCH), want=want)
+
+
+@pytest.mark.parametrize("combine", [lax.reduce_or, lambda x, dims: ~lax.reduce_and(~x, dims)])
+def test_a_bitwise_reduction_of_integers_over_the_rows(combine):
+    def loss(p, b):
+        return losses(p, b).mean() / combine(b["y"][:, 0], (0,))
+
+    check(ONE_DEVICE, loss, BATCH)
 
 
 def test_a_result_that_only_aux_uses_changes_nothing():
@@ -351,6 +357,7 @@ def picked(labels):
     return loss
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("loss", "message"),
     [

@@ -11,4 +11,3 @@ from zeropp_jax._step.microbatches.split import MicrobatchOptions
 from zeropp_jax._step.microbatches.tracing import CountingPass, MicrobatchLoss
 
 __all__ = ["CountingPass", "MicrobatchLoss", "MicrobatchOptions", "fold_key"]
-Count, Microbatch, Microbatches, fold = CountingPass, MicrobatchLoss, MicrobatchOptions, fold_key

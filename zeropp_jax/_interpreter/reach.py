@@ -1,1 +1,0 @@
-from zeropp_jax._interpreter.reachability import reachable as reach  # noqa: F401
