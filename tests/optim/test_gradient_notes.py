@@ -14,12 +14,12 @@ from helpers import assert_close, mesh_of, normal
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 ADAM = optax.adamw(0.01, weight_decay=0.5)
-PARAMS, X = normal(dict.fromkeys(["a", "b", "idle"], (8, 8))), normal((4, 8), 1)
-ONLY_A, ONLY_B = ({"a": x, "b": not x, "idle": True} for x in (True, False))
+PARAMS, X = normal(dict.fromkeys(["a", "b", "unused"], (8, 8))), normal((4, 8), 1)
+ONLY_A, ONLY_B = ({"a": x, "b": not x, "unused": True} for x in (True, False))
 
 
 def loss_fn(params, x):
-    """`idle` has a gradient of zero, and decays all the same."""
+    """`unused` has a gradient of zero, and decays all the same."""
     return jnp.square(x.astype(params["a"].dtype) @ params["a"] @ params["b"]).mean(dtype="float32")
 
 
@@ -41,11 +41,11 @@ def make_step(tx, gradient, how):
     return step
 
 
-def train(zero, tx, gradient, how, turns=(0, 0)):
+def train(zero, tx, gradient, how, schedule=(0, 0)):
     step, params = functools.cache(make_step(tx, gradient, how)), zero.shard_params(PARAMS)
     state = tx.init(params)
     state = jax.device_put(state, jax.tree.map(lambda x: x.sharding, zero.abstract(state)))
-    for i in turns:
+    for i in schedule:
         params, state = jax.block_until_ready(step(i)(params, state))
     return params
 
@@ -104,7 +104,7 @@ def test_other_optimizers_without_the_mask(kind):
 
 
 def test_a_leaf_that_is_trained_again_decays_without_a_gradient():
-    zero, masks = zpp.Zero(mesh_of("1x1")), [ONLY_A | {"idle": False}, None]
+    zero, masks = zpp.Zero(mesh_of("1x1")), [ONLY_A | {"unused": False}, None]
     gradient = lambda i, p, _: zero.value_and_grad(loss_fn, trainable=masks[i])(p, X)[1]  # noqa: E731
     got = train(zero, zero.shard_optimizer(ADAM), gradient, "together", [0, 1])
     assert_close(got, plainly(masks))
@@ -124,6 +124,33 @@ def test_an_nnx_optimizer_of_all_parameters():
     np.testing.assert_allclose(model.lora.lora_a[...], a * (1 - 0.01 * 0.5), rtol=1e-6)
 
 
+def with_teacher(zero, jit=lambda f: f):
+    """A loss that calls a wrapped function of other, frozen parameters with the same names."""
+    teacher = jit(zero.wrap(loss_fn, trainable=False))
+    return lambda params, x: loss_fn(params, x) + teacher(PARAMS, x)
+
+
+def test_a_query_does_not_make_a_leaf_count_as_frozen():
+    zero, frozen = zpp.Zero(mesh_of("1x1")), ONLY_A | {"unused": False}
+    zero.report(loss_fn, zero.abstract(PARAMS), X, trainable=frozen)
+    zero.report(with_teacher(zero), PARAMS, X)
+    assert zero == zpp.Zero(zero.mesh)
+    gradient = lambda _, params, __: jax.grad(loss_fn)(params, X)  # noqa: E731
+    assert_close(train(zero, zero.shard_optimizer(ADAM), gradient, "together"), plainly([None] * 2))
+
+
+@pytest.mark.quick
+def test_a_function_that_a_query_has_traced_still_leaves_its_note_in_a_step():
+    queried, fresh = zpp.Zero(mesh_of("1x1")), zpp.Zero(mesh_of("1x1"))
+    f = with_teacher(queried, jax.jit)
+    queried.report(f, PARAMS, X)
+    assert queried == fresh
+    jax.eval_shape(f, PARAMS, X)
+    assert queried != fresh
+    jax.eval_shape(with_teacher(fresh), PARAMS, X)
+    assert queried == fresh
+
+
 SCALERS = {
     "inside": lambda zero: zero.shard_optimizer(zpp.dynamic_loss_scale(ADAM)),
     "offloaded": lambda zero: zero.shard_optimizer(zpp.dynamic_loss_scale(ADAM), offload=True),
@@ -136,6 +163,7 @@ def in_float16():
     return zpp.Zero(mesh_of("1x1"), compute_dtype=jnp.float16)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("how", ["together", "apart"])
 @pytest.mark.parametrize("where", [*SCALERS, "config", None])
 def test_half_of_loss_scaling_is_refused(where, how):
@@ -185,6 +213,25 @@ def test_both_halves_are_accepted_beside_unscaled_diagnostics(where, how, by_han
     assert_close(got, plainly([None] * 3), 1e-3)
 
 
+@pytest.mark.quick
+def test_a_query_neither_hides_nor_fakes_a_missing_loss_scale():
+    zero = in_float16()
+    f = zero.value_and_grad(loss_fn)
+
+    def update_after_queries(scale):
+        tx = zpp.dynamic_loss_scale(ADAM)
+        state = jax.eval_shape(tx.init, PARAMS)
+        grads = jax.eval_shape(functools.partial(f, loss_scale=scale), PARAMS, X)[1]
+        zero.report(loss_fn, zero.abstract(PARAMS), X, loss_scale=None if scale else 1024)
+        zero.report(with_teacher(zero), PARAMS, X)
+        jax.eval_shape(tx.update, grads, state, PARAMS)
+
+    update_after_queries(1024)
+    with pytest.raises(ValueError, match="computed without it"):
+        update_after_queries(None)
+
+
+@pytest.mark.quick
 def test_a_scale_inside_multisteps_is_refused():
     state = jax.eval_shape(optax.MultiSteps(zpp.dynamic_loss_scale(ADAM), 2).init, PARAMS)
     with pytest.raises(ValueError, match="put dynamic_loss_scale round MultiSteps"):

@@ -172,6 +172,7 @@ def test_a_gpu_keeps_the_state_on_the_host(h100s, local_size, scan, scaled):
     assert hlo.peak_bytes(steps[0]) - hlo.peak_bytes(steps[1]) >= 0.7 * state_bytes
 
 
+@pytest.mark.quick
 def test_offload_is_a_switch():
     with pytest.raises(ValueError, match="offload='nvme' is not valid"):
         zpp.Zero(mesh_of()).shard_optimizer(optax.adam(0.1), offload="nvme")

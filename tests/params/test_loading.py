@@ -187,6 +187,7 @@ def test_a_model_that_does_not_fit_is_refused(folder, like, options, message):
         ZERO.load_safetensors(folder, like, **options)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("file", "edit", "message"),
     [
@@ -212,6 +213,7 @@ def test_damaged_files_are_refused(folder, file, edit, message):
         ZERO.load_safetensors(folder, TREE)
 
 
+@pytest.mark.quick
 def test_missing_and_ambiguous_files_are_refused(tmp_path):
     with pytest.raises(ValueError, match="does not exist"):
         ZERO.load_safetensors(tmp_path / "gpt2", TREE)

@@ -38,6 +38,10 @@ def training_step(zero):
     return tx.update(grads, state, params), zero.refresh_weight_copy(copy, params)
 
 
+def report(zero):
+    zero.report(loss, PARAMS, X)
+
+
 def nnx_microbatches(zero):
     f = zero.value_and_grad(lambda model, x: model(x).mean(), microbatches=2)
     return f(zero.init(make_model), X)
@@ -45,7 +49,10 @@ def nnx_microbatches(zero):
 
 @pytest.mark.parametrize(
     ("mesh", "f"),
-    [("1x1", evaluation), ("2x2", evaluation), ("2x2", training_step), ("2x2", nnx_microbatches)],
+    [
+        ("1x1", evaluation),
+        *(("2x2", f) for f in (evaluation, training_step, report, nnx_microbatches)),
+    ],
 )
 def test_no_tracer_leaks(mesh, f, request):
     gc.freeze()  # Else the check would search all that earlier tests have left, at every trace.
@@ -76,9 +83,9 @@ def test_a_loss_that_fails_on_both_kinds_of_axes_shows_both_errors():
         raise (KeyError if jax.sharding.get_abstract_mesh().explicit_axes else IndexError)("Auto")
 
     zero = zpp.Zero(own_mesh(True, node=2, local=2))
-    with pytest.raises(KeyError, match="The mesh has Explicit axes") as caught:
+    with pytest.raises(IndexError, match="The mesh has Explicit axes") as caught:
         jax.eval_shape(zero.wrap(f), PARAMS, X)
-    assert isinstance(caught.value.__cause__, IndexError)
+    assert isinstance(caught.value.__cause__, KeyError)
 
 
 @pytest.mark.parametrize("microbatches", [1, 2])

@@ -47,6 +47,7 @@ def test_init_never_holds_the_whole_model_on_a_device(scan):
     assert memory.output_size_in_bytes + memory.temp_size_in_bytes < 0.6 * whole
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("mesh", "shape", "spec"),
     [
@@ -67,6 +68,7 @@ def test_placement(mesh, shape, spec):
     assert leaf.sharding.spec == spec
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("mesh", ["2x4", "3x2", "8x1"])
 def test_any_shape_with_a_divisible_dimension_is_fully_sharded(mesh):
     zero, rng = zpp.Zero(mesh_of(mesh)), np.random.default_rng(0)

@@ -95,6 +95,7 @@ def test_a_non_finite_weight_is_not_lost_in_the_gather():
     assert np.isnan(jax.jit(zero.wrap(mlp_loss))(zero.shard_params(params), x))
 
 
+@pytest.mark.quick
 def test_a_batch_is_sharded_outside_jit():
     with pytest.raises(ValueError, match="call it outside jit"):
         jax.jit(zpp.Zero(mesh_of()).shard_batch)(np.ones(8))

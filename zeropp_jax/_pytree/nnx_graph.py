@@ -81,7 +81,7 @@ class Graph:
     def update(self, changes: dict[Path, Any]) -> None:
         """Makes in these objects the changes that a function has made in copies of them."""
         for path, x in changes.items():
-            if is_variable(old := self.variables.get(path)):
+            if path in self.variables and is_variable(old := self.variables[path]):
                 old.set_raw_value(x.get_raw_value())  # Unlike `nnx.update`, it leaks no tracer.
         if inside := {path: x for path, x in changes.items() if path not in self._loose}:
             nnx().update(self._nodes, nnx().from_flat_state(inside))

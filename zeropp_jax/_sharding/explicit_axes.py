@@ -112,23 +112,24 @@ def trace_auto_then_explicit(mesh_info: MeshInfo, trace: Callable[[bool], T]) ->
     """Traces the user's code with Auto axes, and if that fails, with the axes as they made them.
 
     Single-device code seldom passes the type checks of Explicit axes, and code that names those
-    axes passes no others. Both mean the same where both pass. If both fail, the second error is
-    raised with the first as its cause.
+    axes passes no others. Both mean the same where both pass. If both fail, both errors are
+    shown: that of single-device code is raised, with the other as its cause.
 
     Returns:
       `auto`, and what `trace(auto)` returned.
     """
     try:
         return True, trace(True)
-    except Exception as first:
+    except Exception as error:
         if not is_explicit(mesh_info):
             raise
-        try:
-            return False, trace(False)
-        except Exception as second:
-            second.add_note(
-                "The mesh has Explicit axes. The function failed with them, and also with Auto "
-                "axes, as the error above shows. An array that it closes over keeps its type, so "
-                "pass sharded arrays as arguments."
-            )
-            raise second from first
+        with_auto = error
+    try:
+        return False, trace(False)
+    except Exception as with_explicit:
+        with_auto.add_note(
+            "The mesh has Explicit axes. This error is from tracing with Auto axes, and the one "
+            "above from tracing with those. An array that the function closes over keeps its type, "
+            "so pass sharded arrays as arguments."
+        )
+        raise with_auto from with_explicit

@@ -18,8 +18,9 @@ from zeropp_jax._pytree.trainable import CAST, Role
 from zeropp_jax._pytree.tree import is_inexact, leaf_types, trace_with_aux
 from zeropp_jax._sharding.explicit_axes import constrained, is_explicit, typed
 from zeropp_jax._step.arguments import BATCHED_STATE, Arguments, OutputInfo
-from zeropp_jax._step.leaves import Leaf, is_rounded, kept_in_float32, leaves_of, routed, type_of
+from zeropp_jax._step.leaves import Leaf, is_rounded, kept_in_float32, leaves_of, type_of
 from zeropp_jax._step.microbatches import MicrobatchLoss, MicrobatchOptions
+from zeropp_jax._step.routing import route_leaves
 from zeropp_jax._weights.accumulator import GradAccumulator
 from zeropp_jax._weights.weight import Weight
 
@@ -27,7 +28,7 @@ State = list[list[Any]]  # The new arrays of each NNX Variable that a function h
 
 
 @dataclasses.dataclass(frozen=True)
-class PreparedCall:
+class Call:
     """A call of a user's function that is ready to run under a plan. `prepare_call` makes one.
 
     Attributes:
@@ -117,7 +118,7 @@ class PreparedCall:
         """Makes the program's weights from masters, each given with its position in `leaves`."""
         assert self.program is not None
         leaves = ((i, master, self.leaves[i]) for i, master in masters)
-        return self.program.weights({i: (m, x.route, x.timing, x.copy) for i, m, x in leaves})
+        return self.program.weights({i: (m, x.route, x.copy) for i, m, x in leaves})
 
     def weight_types(self) -> list[jax.ShapeDtypeStruct]:
         """Returns the type in which the function sees each weight."""
@@ -145,12 +146,10 @@ def prepare_call(
     kwargs: dict[str, Any],
     microbatches: MicrobatchOptions,
     weight_copy: WeightCopy | None,
-) -> PreparedCall:
+) -> Call:
     """Traces `f(params, *args, **kwargs)`, and chooses how each weight is communicated."""
     arguments = Arguments(plan, f, trainable, params, args, kwargs)
-    call = PreparedCall(
-        plan, arguments, microbatches, leaves_of(plan, arguments.weights, weight_copy)
-    )
+    call = Call(plan, arguments, microbatches, leaves_of(plan, arguments.weights, weight_copy))
     is_looped = microbatches.count > 1 or microbatches.carry
     needs_trace = is_looped or arguments.has_objects or is_explicit(plan.mesh_info)
     if plan.is_noop and not (needs_trace or _rounds_frozen(call)):
@@ -164,21 +163,16 @@ def prepare_call(
     return _route(call)
 
 
-def Call(*args: Any) -> Any:  # The name that `_report.build` is leaving.
-    kwargs = dict(args[5])
-    return prepare_call(*args[:5], kwargs, args[6], kwargs.pop("weight_copy", None))
-
-
-def _trace(call: PreparedCall) -> tuple[Trace, OutputInfo]:
+def _trace(call: Call) -> tuple[Trace, OutputInfo]:
     mesh_info, inputs = call.plan.mesh_info, call.input_types()
     return trace_with_aux(call.arguments.apply, lambda f: Trace.of(mesh_info, f, *inputs))
 
 
-def _rounds_frozen(call: PreparedCall) -> bool:
+def _rounds_frozen(call: Call) -> bool:
     return any(x.role is Role.FROZEN and is_rounded(call.plan, x) for x in call.leaves)
 
 
-def _analyse(call: PreparedCall, trace: Trace, info: OutputInfo) -> PreparedCall:
+def _analyse(call: Call, trace: Trace, info: OutputInfo) -> Call:
     """Adds the program. Frozen leaves that the function casts back to float32 are not rounded."""
     if _rounds_frozen(call) and (kept := kept_in_float32(call.plan, call.leaves, trace)):
         call = dataclasses.replace(call, leaves=[kept.get(i, x) for i, x in enumerate(call.leaves)])
@@ -186,19 +180,18 @@ def _analyse(call: PreparedCall, trace: Trace, info: OutputInfo) -> PreparedCall
     return dataclasses.replace(call, program=call.program_of(trace), info=info)
 
 
-def _check_masters_are_not_rounded(call: PreparedCall, weight_copy: WeightCopy | None) -> None:
+def _check_masters_are_not_rounded(call: Call, weight_copy: WeightCopy | None) -> None:
     """Raises if the function sets a parameter to a value made from a cast or quantized copy."""
     plan, program, info = call.plan, call.program, call.info
     assert program is not None
     assert info is not None
-    lossy = not plan.is_noop and (plan.weight_codec or (weight_copy and weight_copy._refreshed))
+    quantizes = not plan.is_noop and (plan.weight_codec or (weight_copy and weight_copy._refreshed))
     for x in info.mutations:
         olds = [(call.leaves[i], old) for i, old in x.old.items() if i < len(call.leaves)]
         is_cast = any(old.dtype != jax.typeof(leaf.array).dtype for leaf, old in olds)
-        is_lossy = lossy and any(leaf.role in CAST for leaf, _ in olds)
-        if any(program.is_new[x.new]) and (
-            is_cast or (is_lossy and not all(program.from_masters[x.new]))
-        ):
+        is_quantized = quantizes and any(leaf.role in CAST for leaf, _ in olds)
+        is_lossy = is_cast or (is_quantized and not all(program.from_masters[x.new]))
+        if is_lossy and any(program.is_new[x.new]):
             raise ValueError(
                 f"The wrapped function changed the parameter {x.name}, of which it has only a "
                 "rounded copy, so that would round the master. Change it outside the function, "
@@ -206,11 +199,8 @@ def _check_masters_are_not_rounded(call: PreparedCall, weight_copy: WeightCopy |
             )
 
 
-def _route(call: PreparedCall) -> PreparedCall:
+def _route(call: Call) -> Call:
     assert call.program is not None
-    usages = call.program.usages
-    if call.plan.is_noop:
-        leaves = [dataclasses.replace(x, usage=y) for x, y in zip(call.leaves, usages, strict=True)]
-    else:
-        leaves = routed(call.plan, call.leaves, usages, accumulating=call.microbatch is not None)
+    is_looped = call.microbatch is not None
+    leaves = route_leaves(call.plan, call.leaves, call.program.usages, accumulating=is_looped)
     return dataclasses.replace(call, leaves=leaves)

@@ -15,17 +15,17 @@ from jax import lax
 
 from zeropp_jax._pytree.trainable import Role
 from zeropp_jax._sharding.explicit_axes import automatic, typed, untyped
-from zeropp_jax._step.call import PreparedCall, State
+from zeropp_jax._step.call import Call, State
 from zeropp_jax._step.microbatches import CountingPass, fold_key
 from zeropp_jax._weights.accumulator import GradAccumulator, weighted
-from zeropp_jax._weights.weight import Weight
+from zeropp_jax._weights.weight import Weight, grad_sinks
 
 Differentiated = tuple[jax.Array, Any, State, list[jax.Array]]
 Carried = dict[int, jax.Array]  # The flat inputs that one micro-batch hands on, by position.
 
 
 def differentiate(
-    call: PreparedCall, loss_of: Callable[[Any], Any], scale: jax.Array | None = None
+    call: Call, loss_of: Callable[[Any], Any], scale: jax.Array | None = None
 ) -> Differentiated:
     """Runs the forward and the backward pass of a call.
 
@@ -59,9 +59,7 @@ def differentiate(
 class _MicrobatchLoop:
     """Accumulates gradients in a `scan` over micro-batches. All of it runs on Auto axes."""
 
-    def __init__(
-        self, call: PreparedCall, loss_of: Callable[[Any], Any], scale: jax.Array | None
-    ) -> None:
+    def __init__(self, call: Call, loss_of: Callable[[Any], Any], scale: jax.Array | None) -> None:
         assert call.program and call.microbatch and call.info  # noqa: PT018
         self._call, self._loss_of, self._mesh_info = call, loss_of, call.plan.mesh_info
         self._program, self._part, self._info = call.program, call.microbatch, call.info
@@ -103,8 +101,7 @@ class _MicrobatchLoop:
         """Makes the weights. The trained ones' masters and sinks are what gradients flow to."""
         weights = self._call.weights(enumerate(self._call.masters(trained)))
         positions = [i for i, x in enumerate(self._call.leaves) if x.role is Role.TRAINED]
-        sinks = {i: weights[i].sink for i in positions if weights[i].sink is not None}
-        return ({i: weights[i].master for i in positions}, sinks), weights
+        return ({i: weights[i].master for i in positions}, grad_sinks(weights)), weights
 
     def _zeros(self, position: int, master: jax.Array) -> jax.Array:
         zeros = jnp.zeros(master.shape, jnp.promote_types(master.dtype, jnp.float32))
@@ -170,7 +167,7 @@ class _MicrobatchLoop:
 
         def forward(totals: Any) -> tuple[Any, list[Any]]:
             accumulator = GradAccumulator(dict(totals[0]), dict(totals[1]), share)
-            outputs = self._program.evaluate(accumulator.watch(weights), batch, rest, accumulator)
+            outputs = self._program.evaluate(accumulator.attach(weights), batch, rest, accumulator)
             _scalar(self._loss_of(self._info.rebuild(outputs)))
             return (outputs[self._part.loss], (accumulator.masters, accumulator.sinks)), outputs
 

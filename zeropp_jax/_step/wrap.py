@@ -14,7 +14,7 @@ from zeropp_jax._optim.loss_scale import check_scale
 from zeropp_jax._plan import Plan
 from zeropp_jax._pytree.trainable import Role
 from zeropp_jax._pytree.tree import PyTree, batch_dim_of
-from zeropp_jax._step.call import PreparedCall, prepare_call
+from zeropp_jax._step.call import Call, prepare_call
 from zeropp_jax._step.gradients import differentiate
 from zeropp_jax._step.leaves import Leaf
 from zeropp_jax._step.microbatches import MicrobatchOptions
@@ -87,7 +87,7 @@ def value_and_grad(
     return sharded
 
 
-def _record(call: PreparedCall, gradients: PyTree, *, scaled: bool) -> None:
+def _record(call: Call, gradients: PyTree, *, scaled: bool) -> None:
     trained, frozen = (
         {(x.path, x.array.shape) for x in call.leaves if x.role is role}
         for role in (Role.TRAINED, Role.FROZEN)
@@ -95,7 +95,7 @@ def _record(call: PreparedCall, gradients: PyTree, *, scaled: bool) -> None:
     gradient_notes.record(call.plan.memory, trained, frozen, gradients, scaled=scaled)
 
 
-def _uneven_batch_size(call: PreparedCall) -> int | None:
+def _uneven_batch_size(call: Call) -> int | None:
     """Returns the batch size, if the devices cannot share the batch equally."""
     dims = ((x, batch_dim_of(x, call.plan.batch_dim)) for x in call.arguments.batch)
     sizes = [(x.size, x.shape[dim]) for x, dim in dims if dim is not None]
@@ -108,11 +108,11 @@ def _costly_fallbacks(plan: Plan, leaf: Leaf) -> tuple[Fallback, ...]:
     if usage is None or plan.is_noop or plan.stage == 0 or is_small(plan, leaf.array, usage):
         return ()
     # A frozen weight has no gradient to send, so its all-gather is all that counts.
-    frozen = leaf.route is not None and leaf.route.sink is None
+    frozen = leaf.route is not None and leaf.route.grad_sink_level is None
     return tuple(x for x in usage.fallbacks if not (frozen and x.gathered))
 
 
-def _announce_fallbacks(call: PreparedCall) -> None:
+def _announce_fallbacks(call: Call) -> None:
     """Warns once of each costly fallback, or raises if the plan is strict."""
     plan = call.plan
     uses = dict.fromkeys(
