@@ -232,11 +232,10 @@ def _defer(eqn: core.JaxprEqn, operands: Values) -> Decision | None:
         return None
     stays_on_device = has_tag(eqn, Tag.ELEMENTWISE | Tag.REDUCTION | Tag.LOCAL)
     chains, results = deferred_ops(eqn), []
-    for chain in chains:
-        values = masks.with_cuts(eqn, operands)
-        for op in chain:
-            result = abstract_eval(op, values)
-            values = [result]
+    for first, *others in chains:
+        result = abstract_eval(first, masks.with_cuts(eqn, operands))
+        for op in others:
+            result = abstract_eval(op, [result])
         if result.moved_by is None and not stays_on_device:
             result = dataclasses.replace(result, moved_by=eqn)
         results.append(result)

@@ -29,6 +29,7 @@ class _FromLeaf(NamedTuple):
 
 
 Values = Sequence[_FromLeaf | None]
+Decision = tuple[Action, Values]
 
 
 class Casts:
@@ -46,7 +47,7 @@ class Casts:
         self._not_elementwise: set[int] = set()
         positions = range(-len(trace.closure), len(trace.jaxpr.invars) - len(trace.closure))
         inputs = [_FromLeaf(i) if i in weights else None for i in positions]
-        self._actions, outputs = self._walk(trace.jaxpr, inputs)
+        self._actions, outputs = annotate(trace.jaxpr, inputs, self._decide, None)
         self._note_use(x for x in outputs if x and not x.is_cast)
         self.widened = self._cast - self._uncast
         self.elementwise = self.widened - self._not_elementwise
@@ -71,16 +72,14 @@ class Casts:
         for x in filter(None, values):
             (self._not_elementwise if x.is_cast else self._uncast).add(x.leaf)
 
-    def _walk(self, jaxpr: Any, inputs: Values) -> tuple[Sequence[Action], Values]:
-        return annotate(jaxpr, inputs, self._decide, None)
-
-    def _decide(self, eqn: core.JaxprEqn, operands: Values) -> tuple[Action, Values]:
+    def _decide(self, eqn: core.JaxprEqn, operands: Values) -> Decision:
         nested = higher_order(eqn)
         if any(operands) and nested and not nested.is_opaque and nested.form is not Form.WHILE:
             return self._enter(eqn, nested, operands)
         return Bind(), [self._result(eqn, operands) if any(operands) else None] * len(eqn.outvars)
 
     def _result(self, eqn: Any, operands: Values) -> _FromLeaf | None:
+        """Notes how an equation uses the weights, and says what its results hold of them."""
         name, first, linear = eqn.primitive.name, operands[0], rules_of(eqn).linear
         if first and name == "convert_element_type" and eqn.params["new_dtype"] == jnp.float32:
             self._cast.add(first.leaf)
@@ -102,10 +101,8 @@ class Casts:
         pairs, size = zip(operands, eqn.invars, strict=True), size_of(eqn.outvars[0])
         return next((x for x, var in pairs if x and x.is_cast and size_of(var) == size), None)
 
-    def _enter(
-        self, eqn: core.JaxprEqn, nested: HigherOrder, operands: Values
-    ) -> tuple[Action, Values]:
-        walks = (self._walk(body, operands[nested.control :]) for body in nested.bodies)
+    def _enter(self, eqn: core.JaxprEqn, nested: HigherOrder, operands: Values) -> Decision:
+        walks = (annotate(x, operands[nested.control :], self._decide, None) for x in nested.bodies)
         bodies, outputs = zip(*walks, strict=True)
         if nested.form in (Form.CALL, Form.REMAT):
             return Enter(nested, bodies), outputs[0]

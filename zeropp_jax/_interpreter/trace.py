@@ -15,10 +15,6 @@ from zeropp_jax._jaxpr.interpret import used_inputs
 from zeropp_jax._sharding.explicit_axes import automatic, is_explicit, trace_auto_then_explicit
 from zeropp_jax._sharding.mesh_info import MeshInfo
 
-# Takes lists of the weights, of the batch's arrays and of the other arrays. Returns a list of
-# results, and for each result the argument that it replaces, as new state does, or `None`.
-Function = Callable[..., tuple[list[Any], list[Any]]]
-
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
@@ -37,8 +33,12 @@ class Trace:
     is_new: list[bool]
 
     @classmethod
-    def of(cls, mesh_info: MeshInfo, f: Function, *arguments: Sequence[Any]) -> Self:
-        """Traces `f` on three lists of arrays, or of their types."""
+    def of(cls, mesh_info: MeshInfo, f: Callable[..., Any], *arguments: Sequence[Any]) -> Self:
+        """Traces `f` on lists of the weights, the batch's arrays and the others, or of their types.
+
+        `f` returns a list of results, and a list with the argument that each result replaces, as
+        new state does, or `None`.
+        """
         auto, (jaxpr, closure, (_, replaced)) = trace_auto_then_explicit(
             mesh_info, lambda auto: _trace(mesh_info, f, arguments, auto)
         )

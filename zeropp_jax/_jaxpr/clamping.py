@@ -4,7 +4,6 @@ On one device, a slice that would end outside its array is moved back inside. In
 slice that is split over devices reads other elements instead.
 """
 
-import functools
 from typing import Any
 
 import jax
@@ -12,7 +11,6 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from zeropp_jax._compat import open_jaxpr
 from zeropp_jax._jaxpr.primitives import rules_of, shape_of
 
 IS_NEEDED = jax.__version_info__ < (0, 12, 1)
@@ -38,5 +36,5 @@ def _minimum(eqn: core.JaxprEqn, start: Any, last: int) -> core.JaxprEqn:
     dtype = start.aval.dtype
     limit = np.array(min(last, np.iinfo(dtype).max), dtype)
     with eqn.ctx.manager:
-        (made,) = open_jaxpr(jax.make_jaxpr(functools.partial(lax.min, limit))(start.aval))[0].eqns
+        (made,) = jax.make_jaxpr(lambda x: lax.min(limit, x))(start.aval).eqns
     return made.replace(invars=[made.invars[0], start])

@@ -140,21 +140,16 @@ class Action(NamedTuple):
     def changes_local(self) -> bool:
         """Whether even the local results differ from what the equation itself would compute."""
         own = self.is_merged or bool(self.keys) or self.guarded is not None
-        return own or any(body.changes_local for body in self.bodies)
+        return own or any(x.changes_local for body in self.bodies for x in body.actions)
 
 
-@dataclasses.dataclass(frozen=True)
-class Body:
+class Body(NamedTuple):
     """An analysed jaxpr: what is known of its inputs and outputs, and each equation's action."""
 
     bound: BoundJaxpr
     inputs: Sequence[AbstractValue]
     actions: Sequence[Action]
     outputs: Sequence[AbstractValue]
-
-    @functools.cached_property
-    def changes_local(self) -> bool:
-        return any(action.changes_local for action in self.actions)
 
 
 def taints_of(values: Iterable[AbstractValue]) -> Taint:

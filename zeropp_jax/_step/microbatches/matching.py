@@ -50,7 +50,7 @@ class Matching:
         eqns, theirs = part.jaxpr.eqns, whole.jaxpr.outvars if whole else []
         self._whole, theirs = whole, theirs[-1:] if last_only else theirs
         both = [*(whole.jaxpr.eqns if whole else []), *eqns]
-        self._producers = {x: eqn for eqn in both for x in eqn.outvars}
+        self._producers = {id(x): eqn for eqn in both for x in eqn.outvars}
         self.sliced: set[int] = set()
         self._partners: dict[core.Var, Any] = {}
         self.eqns: list[core.JaxprEqn | None] = [None] * len(eqns)
@@ -62,7 +62,7 @@ class Matching:
             if partner is None:
                 continue
             origin = self._origin(partner)
-            options = (self._producer(x) for x in (partner, origin))
+            options = (self._producers.get(id(x)) for x in (partner, origin))
             if same := next((x for x in options if x and _is_alike(eqn, x)), None):
                 self.eqns[i], self.operands[i] = same, list(same.invars)
                 if any(map(self._is_sliced, eqn.invars, same.invars)):
@@ -82,16 +82,13 @@ class Matching:
                 self._partners.setdefault(x, partner)
 
     def _is_sliced(self, ours: Any, theirs: Any) -> bool:
-        producers = (self._producer(self._origin(x)) for x in (ours, theirs))
+        producers = (self._producers.get(id(self._origin(x))) for x in (ours, theirs))
         slices = {x is not None and x.primitive.name == "slice" for x in producers}
         return len(slices) == 2 and shape_of(ours) != shape_of(theirs)
 
-    def _producer(self, atom: Any) -> core.JaxprEqn | None:
-        return None if isinstance(atom, core.Literal) else self._producers.get(atom)
-
     def _origin(self, atom: Any) -> Any:
         """Follows a value back through the equations that only one of the traces may have."""
-        while (eqn := self._producer(atom)) and has_tag(eqn, Tag.ELIDED):
+        while (eqn := self._producers.get(id(atom))) and has_tag(eqn, Tag.ELIDED):
             atom = eqn.invars[eqn.outvars.index(atom)]
         return atom
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from zeropp_jax._jaxpr.higher_order import Form, higher_order
+from zeropp_jax._jaxpr.higher_order import HIGHER_ORDER, Form, higher_order
 from zeropp_jax._jaxpr.interpret import bind, source_of
 from zeropp_jax._step.microbatches.abstract import AbstractValue, Action, Body, Use
 from zeropp_jax._step.microbatches.keys import fold_key
@@ -116,12 +116,14 @@ class Rewrite:
         for i in action.keys:
             own = functools.partial(fold_key, index=self.index, impl=eqn.params.get("impl"))
             operands[i] = jax.tree.map(own, operands[i])
-        if action.is_entered and (nested := higher_order(eqn)):
-            enter = {Form.CALL: self._call, Form.REMAT: self._remat}
-            enter |= {Form.COND: self._cond, Form.SCAN: self._scan}
-            results = enter[nested.form](eqn, action, operands)
-        else:
+        nested = higher_order(eqn)
+        if not (nested and action.is_entered):
             results = self._bind(eqn, action, operands)
+        elif nested.form is Form.CALL:
+            results = self.run(action.bodies[0], operands)
+        else:
+            enter = {Form.COND: self._cond, Form.REMAT: self._remat, Form.SCAN: self._scan}
+            results = enter[nested.form](eqn, action, operands)
         for i, scale in action.scales.items():
             results[i] = Value(results[i].local, results[i].part * scale)
         for i in action.totals:
@@ -159,9 +161,6 @@ class Rewrite:
         inner = dataclasses.replace(self, totals=iter(totals), parts=[])
         return inner.run(body, inputs), inner.parts
 
-    def _call(self, eqn: core.JaxprEqn, action: Action, operands: list[Value]) -> list[Value]:
-        return self.run(action.bodies[0], operands)
-
     def _remat(self, eqn: core.JaxprEqn, action: Action, operands: list[Value]) -> list[Value]:
         (body,), params = action.bodies, eqn.params
         run = functools.partial(self._inner, body, operands, self._take_totals(body))
@@ -184,8 +183,7 @@ class Rewrite:
         return results
 
     def _scan(self, eqn: core.JaxprEqn, action: Action, operands: list[Value]) -> list[Value]:
-        (body,), nested = action.bodies, higher_order(eqn)
-        assert nested is not None
+        (body,), nested = action.bodies, HIGHER_ORDER["scan"](eqn)
         _, consts, start, stacks = nested.split(operands)
         sources, targets = nested.split(action.operands)[2], nested.split(body.inputs)[2]
 
