@@ -107,27 +107,20 @@ class Route:
     def copy(self) -> Level | None:  # TEMPORARY
         return self.copy_level
 
-    @property
-    def sink(self) -> Level | None:  # TEMPORARY
-        return self.grad_sink_level
-
     def with_layout(self, layout: Layout) -> Self:
         return dataclasses.replace(self, layout=layout)
 
     def with_flags(self, spans: zero_flags.Spans, *, masked: bool = False) -> Self:
         """Adds zero flags if the gradient is quantized. They take at most a bit an element."""
-        if isinstance(self.in_node, Plain) and isinstance(self.cross_node, Plain):
+        formats = self.in_node, self.cross_node
+        if all(isinstance(x, Plain) for x in formats):
             return self
         flags = zero_flags.count(self.layout, spans)
         if spans == zero_flags.ELEMENTS or flags >= self.piece_size:
             spans, flags, masked = zero_flags.ELEMENTS, self.piece_size, False
-        return dataclasses.replace(
-            self,
-            in_node=dataclasses.replace(self.in_node, flags=flags),
-            cross_node=dataclasses.replace(self.cross_node, flags=flags),
-            spans=spans,
-            masked=masked,
-        )
+        inside, across = (dataclasses.replace(x, flags=flags) for x in formats)
+        flagged = dataclasses.replace(self, spans=spans, masked=masked)
+        return dataclasses.replace(flagged, in_node=inside, cross_node=across)
 
     @property
     def mesh_info(self) -> MeshInfo:
@@ -156,10 +149,9 @@ class Route:
         layout, level = self.layout, self.compute_level
         if level == Level.DEVICE:
             return layout.whole_spec
-        return self._flat_spec(
-            None if layout.local_dim is None else self.mesh_info.local,
-            None if layout.node_dim is None or level == Level.NODE else self.mesh_info.node,
-        )
+        local = None if layout.local_dim is None else self.mesh_info.local
+        node = None if layout.node_dim is None or level == Level.NODE else self.mesh_info.node
+        return self._flat_spec(local, node)
 
     @property
     def sink_spec(self) -> PartitionSpec:
@@ -222,11 +214,6 @@ def make_route(
     inside = gradient_format(in_node, mesh_info.local_size)
     if mesh_info.is_torus:  # The collective sums in the dtype that it sends.
         inside = Plain(jnp.dtype(reduce_dtype or sum_dtype), scattered=True)
-    return Route(
-        layout,
-        dtype,
-        sum_dtype,
-        weights=wire_format(codec, layout.parts != (1, 1), dtype),
-        in_node=inside,
-        cross_node=gradient_format(cross_node, mesh_info.nodes),
-    )
+    weights = wire_format(codec, layout.parts != (1, 1), dtype)
+    across = gradient_format(cross_node, mesh_info.nodes)
+    return Route(layout, dtype, sum_dtype, weights, inside, across)

@@ -14,17 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from zeropp_jax._interpreter.actions import (
-    Action,
-    Bind,
-    Defer,
-    Enter,
-    Island,
-    SliceLayer,
-    UserIsland,
-)
+from zeropp_jax._interpreter.actions import Action, Bind, Defer, Enter, SliceLayer
 from zeropp_jax._interpreter.expression import Deferred, Expression, linearize, substitute, unstack
-from zeropp_jax._interpreter.island import run_island, run_user_island
+from zeropp_jax._interpreter.island import run_island
 from zeropp_jax._interpreter.operation import DeferredOp
 from zeropp_jax._interpreter.prefetch_queue import PrefetchQueue
 from zeropp_jax._jaxpr.higher_order import Form, higher_order
@@ -86,14 +78,11 @@ class Execution:
                 return [_defer(chain, operands) for chain in chains]
             case SliceLayer():
                 return _slice_layers(eqn, action, operands)
-            case Island():
-                return [run_island(self.mesh_info, eqn, action, operands, self.refetch)]
-            case UserIsland():
-                return run_user_island(self.mesh_info, eqn, operands, self.refetch)
             case Enter(nested, bodies) if nested.form is Form.CALL:
                 return self.run(nested.bodies[0], bodies[0], operands)
             case Enter():
                 return self._enter(eqn, action, operands)
+        return run_island(self.mesh_info, eqn, action, operands, self.refetch)
 
     def _bind(self, eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         nested = higher_order(eqn)
@@ -153,7 +142,7 @@ class Execution:
             [layers for layers, _ in stacks],
             self.accumulator,
             unfetched={i - len(consts) - len(start) for i in action.unfetched},
-            **{name: eqn.params[name] for name in ("length", "reverse", "unroll")},
+            params=eqn.params,
         )
         return [*carry, *stacked]
 
@@ -173,7 +162,7 @@ def _gathers(action: Action, operands: Sequence[Any]) -> bool:
         return action.gather and any(isinstance(x, Expression) for x in operands)
     if isinstance(action, Enter):
         return action.nested.form is not Form.CALL
-    return isinstance(action, Island | UserIsland)
+    return not isinstance(action, Defer | SliceLayer)
 
 
 def _without(values: Sequence[Any], passed: Collection[int]) -> list[Any]:

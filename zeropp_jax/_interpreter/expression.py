@@ -50,9 +50,6 @@ class ExpressionGraph:
         return values
 
 
-Recipe = ExpressionGraph  # TEMPORARY
-
-
 def linearize(expressions: Sequence[Any]) -> tuple[ExpressionGraph, list[Any]]:
     """Splits expressions into a graph and its inputs: their weights and arrays, each once."""
     inputs, steps = _nodes(expressions)
@@ -61,11 +58,8 @@ def linearize(expressions: Sequence[Any]) -> tuple[ExpressionGraph, list[Any]]:
     def positions(nodes: Sequence[Any]) -> tuple[int, ...]:
         return tuple(position[id(node)] for node in nodes)
 
-    graph = ExpressionGraph(
-        tuple((node.op.operation, positions(node.operands)) for node in steps),
-        positions(expressions),
-    )
-    return graph, inputs
+    operations = tuple((node.op.operation, positions(node.operands)) for node in steps)
+    return ExpressionGraph(operations, positions(expressions)), inputs
 
 
 def substitute(values: Sequence[Any], weights: Mapping[Weight, Weight]) -> list[Any]:
@@ -112,9 +106,8 @@ def unstack(stack: Expression, dim: int) -> tuple[list[Any], Callable[..., Expre
             pairs = zip(node.operands, mapped.dims, strict=True)
             operands = tuple(x if d is None else visit(x, d, windows, made) for x, d in pairs)
             dim_maps = {**op.dim_maps, dim: DimMap(mapped.dims)}
-            made[key] = Deferred(
-                DeferredOp(op.operation.resized(dim, 1), dim_maps, op.ndim), operands
-            )
+            resized = op._replace(operation=op.operation.resized(dim, 1), dim_maps=dim_maps)
+            made[key] = Deferred(resized, operands)
         else:
             layers = node.layers(dim) if isinstance(node, Weight) else jnp.moveaxis(node, dim, 0)
             for window in windows:

@@ -17,11 +17,12 @@ class PrefetchQueue:
     """Tracks which prefetch groups have been all-gathered while one call is traced."""
 
     def __init__(self, weights: Sequence[Weight]) -> None:
+        """Takes all of the call's weights, in the order of their first use."""
         self._groups = collections.defaultdict(list)
         for x in weights:
             if isinstance(x, PendingWeight | ReadyWeight) and x.route.prefetch_group is not None:
                 self._groups[x.route.prefetch_group].append(x)
-        self._numbers: dict[Weight, int] = {x: i for i, xs in self._groups.items() for x in xs}
+        self._numbers = {id(x): i for i, group in self._groups.items() for x in group}
         self._gathered: dict[Weight, Weight] = {}
         self._in_flight: PrefetchHandle | None = None
         self._next = 0
@@ -33,8 +34,7 @@ class PrefetchQueue:
           The operands, with ready weights. The activations among them have passed the barriers
           that order the collectives, so the operation must use these.
         """
-        weights = (x for x in linearize(operands)[1] if isinstance(x, Weight))
-        needed = [self._numbers[x] for x in weights if x in self._numbers]
+        needed = [self._numbers[id(x)] for x in linearize(operands)[1] if id(x) in self._numbers]
         if not needed:
             return operands
         inputs = [None if isinstance(x, Expression) else x for x in operands]

@@ -19,7 +19,6 @@ from zeropp_jax._interpreter.usage import summarize
 from zeropp_jax._jaxpr import checkify
 from zeropp_jax._pytree.tree import batch_dim_of
 from zeropp_jax._sharding.explicit_axes import automatic, is_explicit, typed, untyped
-from zeropp_jax._sharding.mesh_info import MeshInfo
 from zeropp_jax._weights.accumulator import GradAccumulator
 from zeropp_jax._weights.ops import first_order
 from zeropp_jax._weights.weight import PendingWeight, Weight, ready_hoisted
@@ -28,8 +27,8 @@ from zeropp_jax._weights.weight import PendingWeight, Weight, ready_hoisted
 class Program:
     """A traced `f(weights, batch, rest)`, with a decision on how to run each of its equations.
 
-    The constructor takes the arguments' types. With `is_noop` nothing has to be communicated, so
-    every operation runs unchanged. A result that only repeats an argument comes back as `None`.
+    The constructor takes the arguments' types. If the plan is a no-op, every operation runs
+    unchanged. A result that only repeats an argument comes back as `None`.
 
     Attributes:
       usages: How `f` uses each weight.
@@ -38,15 +37,13 @@ class Program:
     """
 
     def __init__(
-        self,
-        mesh_info: MeshInfo,
-        trace: Trace,
-        weights: Sequence[jax.ShapeDtypeStruct],
-        batch: Sequence[Any],
-        rest: Sequence[Any],
-        batch_dim: int,
-        is_noop: bool,
+        self, plan: Any, trace: Trace, weights: Any, batch: Any, rest: Any, *old: Any
     ) -> None:
+        if old:  # TEMPORARY
+            import types
+
+            plan = types.SimpleNamespace(mesh_info=plan, batch_dim=old[0], is_noop=old[1])
+        mesh_info, batch_dim = plan.mesh_info, plan.batch_dim
         self._mesh_info, self._dtypes = mesh_info, [weight.dtype for weight in weights]
         self._jaxpr, consts, self._auto = trace.jaxpr, trace.closure, trace.is_auto
         self._closure, self._rest, self.is_new = consts, rest, trace.is_new
@@ -63,20 +60,17 @@ class Program:
         batch_size = next(filter(None, map(size, batch or consts)), None)
         inputs = [
             *(abstract(x, not batch and size(x) == batch_size, _origin(x)) for x in consts),
-            *(
-                AbstractWeight.of_leaf(i, w.shape, opaque=not _can_be_sent(w))
-                for i, w in enumerate(weights)
-            ),
+            *(_abstract_weight(i, x) for i, x in enumerate(weights)),
             *(abstract(x, True, Origin.DATA) for x in batch),
             *(abstract(x, size(x) == batch_size, Origin.DATA) for x in rest),
         ]
         self._actions, self._results, uses = analyze(mesh_info, batch_size, self._jaxpr, inputs)
-        if is_noop:
+        if plan.is_noop:
             self._actions = (Bind(gather=False),) * len(self._actions)
         self.usages = summarize(uses, len(weights))
         self.from_masters = [isinstance(x, AbstractWeight) for x in self._spread(self._results)]
 
-    def weights(self, leaves: Mapping[int, tuple[Any, ...]]) -> list[Weight]:
+    def weights(self, leaves: Mapping[int, tuple[Any, Route | None, Any]]) -> list[Weight]:
         """Makes the weights for `evaluate`, and all-gathers those whose schedules are hoisted.
 
         Args:
@@ -93,16 +87,10 @@ class Program:
             return PendingWeight(master, dtype, route, source)
 
         with automatic(mesh_info):
-            return ready_hoisted(
-                [weight(self._dtypes[i], *x[:2], x[-1]) for i, x in leaves.items()]
-            )
+            return ready_hoisted([weight(self._dtypes[i], *x) for i, x in leaves.items()])
 
     def evaluate(
-        self,
-        weights: Sequence[Weight],
-        batch: Sequence[Any],
-        rest: Sequence[Any],
-        accumulator: GradAccumulator,
+        self, weights: list[Weight], batch: list[Any], rest: list[Any], accumulator: GradAccumulator
     ) -> list[Any]:
         """Runs `f` with these weights, and returns its results on Auto mesh axes."""
         by_use = sorted(zip(self.usages, weights, strict=True), key=lambda x: x[0].use_order)
@@ -150,12 +138,8 @@ def _origin(constant: Any) -> Origin:
     return Origin.DATA if isinstance(constant, jax.core.Tracer) else Origin.CONSTANT
 
 
-def _can_be_sent(weight: jax.ShapeDtypeStruct) -> bool:
-    """Says whether a leaf has elements that can be sent as unsigned integers of their size."""
-    if weight.size == 0:
-        return False
-    if jnp.issubdtype(weight.dtype, jnp.floating):
-        return jnp.finfo(weight.dtype).bits >= 8
-    if jnp.issubdtype(weight.dtype, jnp.integer):
-        return jnp.iinfo(weight.dtype).bits >= 8
-    return weight.dtype == jnp.bool
+def _abstract_weight(position: int, x: jax.ShapeDtypeStruct) -> AbstractWeight:
+    """Describes a leaf. It is opaque unless its elements can be sent as unsigned integers."""
+    is_real = any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool))
+    can_be_sent = x.size > 0 and is_real and jax.dtypes.itemsize_bits(x.dtype) >= 8
+    return AbstractWeight.of_leaf(position, x.shape, opaque=not can_be_sent)

@@ -52,7 +52,6 @@ class Fetch:
     cuts: Cuts = frozenset()
     elementwise: bool = False
     use_order: int = 0
-    stop: int = 0  # TEMPORARY
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,7 +153,7 @@ def _summarize_leaf(uses: Sequence[Fetch | Fallback]) -> Usage:
         reuse = Reuse.SHARED if shared else Reuse.ONCE
     slicing = _slicing(sources) if stack else Slicing.NONE
     zeros = _zeros(fetches, shared=shared, irregular=reuse is Reuse.IRREGULAR)
-    return Usage(reuse, slicing, stack, zeros, fetches[0].use_order or fetches[0].stop, fallbacks)
+    return Usage(reuse, slicing, stack, zeros, fetches[0].use_order, fallbacks)
 
 
 def _slicing(sources: Sequence[Source]) -> Slicing:

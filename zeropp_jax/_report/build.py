@@ -52,18 +52,14 @@ def report(
     graph = Graph((params, args, kwargs))
     arrays, rebuild = split_arrays(graph.pure)
 
-    def step(
-        params: PyTree,
-        /,
-        *args: Any,
-        weight_copy: Any = None,
-        loss_scale: Any = None,
-        **kwargs: Any,
-    ) -> tuple[Any, list[Leaf]]:  # A loss scale changes no traffic.
+    def step(arrays: list[Any]) -> tuple[Any, list[Leaf]]:
+        params, args, kwargs = graph.merge(rebuild(arrays))
+        weight_copy = kwargs.pop("weight_copy", None)
+        kwargs.pop("loss_scale", None)  # It changes no traffic.
         call = prepare_call(plan, f, trainable, params, args, kwargs, microbatches, weight_copy)
         if call.trained:
             loss, _, _, gradients = differentiate(call, _first)
-            out = [loss, *gradients]
+            out: list[Any] = [loss, *gradients]
         elif microbatches.count > 1:
             raise ValueError(f"microbatches={microbatches.count} needs a parameter to train.")
         else:
@@ -72,14 +68,12 @@ def report(
             out.append(refresh(plan, weight_copy, params, codec))
         return out, list(map(_without_tracers, call.leaves))
 
-    def flat_step(arrays: list[Any]) -> tuple[Any, list[Leaf]]:
-        params, args, kwargs = graph.merge(rebuild(arrays))
-        return step(params, *args, **kwargs)
-
     with gradient_notes.recording(False):  # A report must not change later optimizer updates.
-        received, leaves = trace_with_aux(flat_step, lambda g: received_bytes(mesh_info, g, arrays))
+        received, leaves = trace_with_aux(step, lambda g: received_bytes(mesh_info, g, arrays))
     devices = mesh_info.local_size * mesh_info.count(mesh_info.user_axes)
-    differences = {x.path for x in leaves if _sends_differences(plan, x, codec)}
+    refreshed = list(filter(_is_refreshed, leaves))
+    differences = {x.path: difference_route(plan, x.path, x.array, codec) for x in refreshed}
+    differences = {path: route for path, route in differences.items() if _codecs(route)}
     routes = [leaf.route for leaf in leaves if leaf.route]
     masters = [(x, shard_bytes(plan.layout(x.path, x.array), x.array)) for x in leaves]
     trained = [(x.array, size) for x, size in masters if x.role is Role.TRAINED]
@@ -88,10 +82,12 @@ def report(
         sinks = [x.grad_sink_level for x in routes if x.grad_sink_level is not None]
         summed = _SUMMED[min(sinks, default=Level.DEVICE)]
         options["micro-batches"] = f"{microbatches.count}, {summed}"
-    if any(map(_is_refreshed, leaves)):
+    if refreshed:
         inactive = "inactive: every leaf is small, exempt or already on its device"
         options["weight differences"] = str(codec) if differences else inactive
     device = mesh_info.mesh.devices.flat[0]
+    default = plan.implementation or pallas_kernels.default_implementation(device)
+    codecs = [x for route in [*routes, *differences.values()] for x in _codecs(route)]
     if device.platform == "gpu" and plan.implementation is None and (reason := obstacle(device)):
         options["mosaic_gpu"] = f"inactive: {reason}"
     return Report(
@@ -101,7 +97,7 @@ def report(
         replicas=mesh_info.replicas,
         other_axes={axis: mesh_info.count([axis]) for axis in mesh_info.user_axes},
         microbatches=microbatches.count,
-        backend=_backend(plan, routes, [codec] if differences else []),
+        backend=", ".join(sorted({x.implementation or default for x in codecs})) or default,
         options=options,
         leaves=tuple(_describe(plan, x, x.path in differences) for x in leaves),
         parameter_bytes=sum(size for _, size in masters),
@@ -115,9 +111,8 @@ def report(
 
 
 def _without_tracers(leaf: Leaf) -> Leaf:
-    arrays = {"array": leaf.array, "copy": leaf.copy}
-    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
-    return dataclasses.replace(leaf, **types)
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (leaf.array, leaf.copy))
+    return dataclasses.replace(leaf, array=types[0], copy=types[1])
 
 
 def _weight_copy_bytes(plan: Plan, leaves: Sequence[Leaf]) -> int:
@@ -135,14 +130,6 @@ def _first(out: Any) -> jax.Array:
 def _codecs(route: Route) -> list[Codec]:
     formats = route.weights, route.in_node, route.cross_node
     return [x.codec for x in formats if isinstance(x, Packed)]
-
-
-def _backend(plan: Plan, routes: Sequence[Route], others: Sequence[Codec]) -> str:
-    """Names the kernels that the routes' codecs and these other ones run on."""
-    device = plan.mesh_info.mesh.devices.flat[0]
-    default = plan.implementation or pallas_kernels.default_implementation(device)
-    codecs = [*others, *(x for route in routes for x in _codecs(route))]
-    return ", ".join(sorted({x.implementation or default for x in codecs})) or default
 
 
 def _options(plan: Plan, routes: Sequence[Route]) -> dict[str, str]:
@@ -179,16 +166,9 @@ def _options(plan: Plan, routes: Sequence[Route]) -> dict[str, str]:
     }
 
 
-def _sends_differences(plan: Plan, leaf: Leaf, codec: Codec) -> bool:
-    if not _is_refreshed(leaf):
-        return False
-    route = difference_route(plan, leaf.path, leaf.array, codec)
-    return isinstance(route.weights, Packed)
-
-
 def _describe(plan: Plan, leaf: Leaf, sends_differences: bool) -> LeafReport:
     layout, route = plan.layout(leaf.path, leaf.array), leaf.route
-    fallbacks = leaf.usage.fallbacks if leaf.usage and not plan.is_noop else ()
+    fallbacks = () if plan.is_noop else leaf.usage.fallbacks
     shards = math.prod(layout.parts)
     notes = [f"at {fallback}" for fallback in dict.fromkeys(map(str, fallbacks))]
     sharers = plan.mesh_info.size // plan.mesh_info.replicas

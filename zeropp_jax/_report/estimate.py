@@ -137,8 +137,8 @@ def estimate_leaf(
     leaf = jax.ShapeDtypeStruct(shape, jnp.float32)
     copy: Any = None if bits is None else leaf.update(dtype=plan.compute_dtype or leaf.dtype)
     layout, usage = plan.layout(_PATH, leaf), Usage(Reuse.SHARED if tied else Reuse.ONCE)
-    weight = Leaf(_PATH, leaf, Role.TRAINED, copy, layout)
-    route = choose_route(plan, weight, usage, accumulating=job.microbatches > 1)
+    weight = Leaf(_PATH, leaf, Role.TRAINED, copy, layout, usage=usage)
+    route = choose_route(plan, weight, accumulating=job.microbatches > 1)
     if bits is None:  # A shard is gathered for both passes of each micro-batch.
         gathers = 2 * job.microbatches if route.compute_level == Level.SHARD else 1
         weights = gathers * _gathered(route)

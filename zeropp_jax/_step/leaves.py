@@ -11,13 +11,16 @@ import jax
 import jax.numpy as jnp
 
 from zeropp_jax._comm.route import Route
-from zeropp_jax._interpreter import Casts, Trace, Usage
+from zeropp_jax._interpreter import Casts, Trace
+from zeropp_jax._interpreter.usage import Reuse, Usage
 from zeropp_jax._params import weight_copy
 from zeropp_jax._plan import Plan
 from zeropp_jax._pytree.trainable import NamedLeaf, Role
 from zeropp_jax._sharding.explicit_axes import is_explicit
 from zeropp_jax._sharding.layout import Layout
 from zeropp_jax._sharding.rules import ruled
+
+_UNUSED = Usage(Reuse.NEVER)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Leaf:
       keeps_float32: Whether it skips the compute dtype, since the function would cast it back.
       twin: Whether a trained and a copied frozen leaf both have its shape, so that they may be
         equal and must be rounded alike. See `weight_copy.twins`.
-      usage: How the function uses it. `None` if the function was not traced.
+      usage: How the function uses it. It counts as unused until analysis says otherwise.
       route: How it is communicated. `None` if it never is.
     """
 
@@ -44,9 +47,8 @@ class Leaf:
     layout: Layout
     keeps_float32: bool = False
     twin: bool = False
-    usage: Usage | None = None
+    usage: Usage = _UNUSED
     route: Route | None = None
-    timing: None = None  # TEMPORARY
 
     @property
     def is_replaced(self) -> bool:
@@ -76,11 +78,9 @@ def _leaf(plan: Plan, weight: NamedLeaf | Leaf, copy: Any, **flags: Any) -> Leaf
 def type_of(plan: Plan, leaf: Leaf) -> jax.ShapeDtypeStruct:
     """Returns the type that the function is traced with: whole, but for the user's own splits."""
     mesh_info, dtype = plan.mesh_info, plan.compute_dtype_of(leaf.array, leaf.role, leaf.path)
-    return jax.ShapeDtypeStruct(
-        leaf.array.shape,
-        jnp.float32 if leaf.keeps_float32 else dtype,
-        sharding=mesh_info.sharding(leaf.layout.whole_spec) if is_explicit(mesh_info) else None,
-    )
+    sharding = mesh_info.sharding(leaf.layout.whole_spec) if is_explicit(mesh_info) else None
+    dtype = jnp.dtype(jnp.float32) if leaf.keeps_float32 else dtype
+    return jax.ShapeDtypeStruct(leaf.array.shape, dtype, sharding=sharding)
 
 
 def is_rounded(plan: Plan, leaf: Leaf) -> bool:
@@ -113,9 +113,3 @@ def kept_in_float32(plan: Plan, leaves: Sequence[Leaf], trace: Trace) -> dict[in
 
 def _if_float32(copy: jax.Array | None) -> jax.Array | None:
     return copy if copy is not None and copy.dtype == jnp.float32 else None
-
-
-def routed(*args: Any, **kwargs: Any) -> list[Leaf]:  # TEMPORARY
-    from zeropp_jax._step.routing import route_leaves
-
-    return route_leaves(*args, **kwargs)

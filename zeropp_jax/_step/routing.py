@@ -57,16 +57,14 @@ def route_leaves(
     """
     # If qwZ quantizes one twin on its way from the masters, it has to round the copied ones too.
     round_twins = any(x.twin and x.copy is None for x in leaves)
+    routed = [dataclasses.replace(x, usage=usage) for x, usage in zip(leaves, usages, strict=True)]
     routes = {
-        i: choose_route(plan, leaf, usage, accumulating=accumulating, round_twins=round_twins)
-        for i, (leaf, usage) in enumerate(zip(leaves, usages, strict=True))
-        if usage.reuse is not Reuse.NEVER and not plan.is_noop
+        i: choose_route(plan, x, accumulating=accumulating, round_twins=round_twins)
+        for i, x in enumerate(routed)
+        if x.usage.reuse is not Reuse.NEVER and not plan.is_noop
     }
     routes |= _group_prefetches(routes, usages)
-    return [
-        dataclasses.replace(leaf, usage=usages[i], route=routes.get(i))
-        for i, leaf in enumerate(leaves)
-    ]
+    return [dataclasses.replace(x, route=routes.get(i)) for i, x in enumerate(routed)]
 
 
 def is_small(plan: Plan, array: Any, usage: Usage) -> bool:
@@ -74,37 +72,28 @@ def is_small(plan: Plan, array: Any, usage: Usage) -> bool:
     return math.prod(_layer_shape(array.shape, usage.stack)) < plan.min_shard_size
 
 
-def choose_route(
-    plan: Plan, leaf: Leaf, usage: Usage, *, accumulating: bool, round_twins: bool = False
-) -> Route:
+def choose_route(plan: Plan, leaf: Leaf, *, accumulating: bool, round_twins: bool = False) -> Route:
     """Chooses one leaf's formats, levels and schedule. `route_leaves` adds the prefetch groups."""
-    small = is_small(plan, leaf.array, usage)
-    layout = dataclasses.replace(leaf.layout, stack=usage.stack)
-    if small:
-        floor, cause = Level.DEVICE, "small"
-    elif _FLOOR_BY_REUSE[usage.reuse] >= _floor_by_split(layout):
-        floor, cause = _FLOOR_BY_REUSE[usage.reuse], "used more than once"
-    else:
-        floor, cause = _floor_by_split(layout), "split across its layers"
-    if small or _floor_by_split(layout) == Level.DEVICE:
-        layout = leaf.layout  # It is all-gathered as one array, not as a stack of layers.
+    usage, stacked = leaf.usage, dataclasses.replace(leaf.layout, stack=leaf.usage.stack)
+    small, by_split = is_small(plan, leaf.array, usage), _floor_by_split(stacked)
+    # These are all-gathered as one array, and not as a stack of layers.
+    as_one = small or usage.reuse is Reuse.IRREGULAR or by_split == Level.DEVICE
+    route = _choose_formats(plan, leaf, leaf.layout if as_one else stacked, small, round_twins)
 
-    route = _choose_formats(plan, leaf, layout, usage, round_twins)
     compute, sink = _levels_by_plan(plan, leaf, accumulating)
+    floor = Level.DEVICE if small else max(_FLOOR_BY_REUSE[usage.reuse], by_split)
     trained = leaf.role is Role.TRAINED
-    if small:
-        route = route.because(cause)
-    elif floor > (sink if trained else compute):
-        route = route.because(f"{cause}, so kept whole in each {floor.name.lower()}")
     route = route.with_compute_level(max(compute, floor))
     route = route.with_sink_level(max(sink, floor) if trained else None)
+    if small:
+        schedule = Schedule.BUCKETED if buckets.kind(route) else Schedule.HOISTED
+        return dataclasses.replace(route, schedule=schedule, reasons=("small",))
 
-    if small and buckets.kind(route):
-        schedule = Schedule.BUCKETED
-    elif small or usage.reuse is Reuse.IRREGULAR or layout.stack != usage.stack:
-        schedule = Schedule.HOISTED
-    else:
-        schedule = _choose_schedule(plan, route, usage, accumulating)
+    if floor > (sink if trained else compute):
+        reused = floor == _FLOOR_BY_REUSE[usage.reuse]
+        cause = "used more than once" if reused else "split across its layers"
+        route = route.because(f"{cause}, so kept whole in each {floor.name.lower()}")
+    schedule = Schedule.HOISTED if as_one else _choose_schedule(plan, route, usage, accumulating)
     return dataclasses.replace(route, schedule=schedule)
 
 
@@ -125,14 +114,14 @@ def _floor_by_split(layout: Layout) -> Level:
     return Level.NODE if layout.node_dim in layout.stack else Level.SHARD
 
 
-def _choose_formats(
-    plan: Plan, leaf: Leaf, layout: Layout, usage: Usage, round_twins: bool
-) -> Route:
-    """Makes a route with the leaf's dtypes, codecs and zero flags, still at the shard level."""
-    small = is_small(plan, leaf.array, usage)
+def _choose_formats(plan: Plan, leaf: Leaf, layout: Layout, small: bool, twins: bool) -> Route:
+    """Makes a route with the leaf's dtypes, codecs and zero flags, still at the shard level.
+
+    `twins` says whether a twin is quantized even if its copy is on the device.
+    """
     quantize = leaf.role in CAST and plan.quantizes(leaf.path, small=small)
     on_device = leaf.reads_copy and (plan.stage < 3 or layout.local_dim is None)
-    quantize_weights = quantize and (not on_device or (leaf.twin and round_twins))
+    quantize_weights = quantize and (not on_device or (leaf.twin and twins))
     spans = zero_flags.rows_and_columns(_layer_shape(layout.shape, layout.stack))
     route = make_route(
         layout,
@@ -143,8 +132,8 @@ def _choose_formats(
         reduce_dtype=plan.reduce_dtype_at(leaf.path),
         force_codecs=plan.force_codecs,
     ).with_flags(
-        zero_flags.ELEMENTS if usage.zeros is Zeros.ELEMENTWISE else spans,
-        masked=usage.zeros is Zeros.MASKED,
+        zero_flags.ELEMENTS if leaf.usage.zeros is Zeros.ELEMENTWISE else spans,
+        masked=leaf.usage.zeros is Zeros.MASKED,
     )
     if leaf.reads_copy:  # Below stage 3 the copy is whole. Only a part of it can be encoded.
         from_part = plan.stage == 3 or isinstance(route.weights, Packed)
@@ -185,11 +174,9 @@ def prefetch_budget(leaf_bytes: Sequence[int]) -> int:
     that are at least as large as the mean. That passes over adapters, however many there are. The
     two largest leaves are left out, since they may be a huge embedding and output head.
     """
-    sizes = sorted(leaf_bytes)
-    ordinary = sizes[:-2] or sizes
-    total = sum(ordinary)
-    larger = [x for x in ordinary if x * len(ordinary) >= total]
-    return _BUDGET_LEAVES * statistics.median_high(larger or [0])
+    ordinary = sorted(leaf_bytes)[:-2] or leaf_bytes or [0]
+    mean = statistics.mean(ordinary)
+    return _BUDGET_LEAVES * statistics.median_high(x for x in ordinary if x >= mean)
 
 
 def _group_prefetches(routes: dict[int, Route], usages: Sequence[Usage]) -> dict[int, Route]:

@@ -6,18 +6,18 @@ that happens one layer at a time.
 """
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from zeropp_jax._weights.weight import ReadyWeight, Slot, Weight, is_weight
+from zeropp_jax._weights.weight import ReadyWeight, Slot, Weight
 
 Totals = dict[int, Any]  # By the position of a leaf.
+Operands = dict[int, Any]  # Weights and arrays, by any numbers.
 
 
 @dataclasses.dataclass
@@ -38,71 +38,58 @@ class GradAccumulator:
 
     def attach(self, weights: Sequence[Weight]) -> list[Weight]:
         """Returns the weights, changed so that their gradients are added to the totals."""
-        attached: list[Any] = list(weights)
+        attached: Operands = dict(enumerate(weights))
         for i, total in self.masters.items():
             self.masters[i], master = _tap(
-                None, total, attached[i].master, self.microbatch_weight, 0
+                total, attached[i].master, Slot(i), self.microbatch_weight
             )
             attached[i] = dataclasses.replace(attached[i], master=master)
-        for i, total in self.sinks.items():
-            self.sinks[i], sink = _tap(
-                None, total, attached[i].grad_sink, self.microbatch_weight, 0
-            )
-            attached[i] = dataclasses.replace(attached[i], grad_sink=sink, slot=Slot(i))
-        return attached
+        attached |= {i: dataclasses.replace(attached[i], slot=Slot(i)) for i in self.sinks}
+        self.sinks, attached = self.attach_sinks(self.sinks, attached)
+        return list(attached.values())
 
-    watch = attach  # TEMPORARY
-
-    def carry_through_scan(self, stacks: Any) -> tuple[Totals, Any]:
+    def carry_through_scan(self, stacks: Operands) -> tuple[Totals, Operands]:
         """Returns the totals that a scan has to carry, and its stacks, detached from them."""
-        carried = {}
-
-        def detach(x: Any) -> Any:
-            if not self._has_total(x):
-                return x
+        carried, stacks = {}, dict(stacks)
+        for i, x in self._with_totals(stacks):
             carried[x.slot.leaf] = self.sinks[x.slot.leaf]
-            return dataclasses.replace(x, grad_sink=lax.stop_gradient(x.grad_sink))
+            stacks[i] = dataclasses.replace(x, grad_sink=lax.stop_gradient(x.grad_sink))
+        return carried, stacks
 
-        return carried, jax.tree.map(detach, stacks, is_leaf=is_weight)
+    def attach_sinks(self, totals: Totals, weights: Operands) -> tuple[Totals, Operands]:
+        """Attaches the sinks of some weights or layers to their slots. Returns both, updated."""
+        totals, weights = dict(totals), dict(weights)
+        for i, x in self._with_totals(weights):
+            leaf = x.slot.leaf
+            totals[leaf], sink = _tap(totals[leaf], x.grad_sink, x.slot, self.microbatch_weight)
+            weights[i] = dataclasses.replace(x, grad_sink=sink)
+        return totals, weights
 
-    def attach_layers(self, carried: Totals, layers: Any) -> tuple[Totals, Any]:
-        """Attaches one iteration's layers to the carried totals. Returns both, updated."""
-        carried = dict(carried)
-
-        def attach(x: Any) -> Any:
-            if not self._has_total(x):
-                return x
-            leaf, axis, layer = x.slot.leaf, x.slot.axis, x.slot.layer
-            carried[leaf], sink = _tap(
-                axis, carried[leaf], x.grad_sink, self.microbatch_weight, layer
-            )
-            return dataclasses.replace(x, grad_sink=sink)
-
-        return carried, jax.tree.map(attach, layers, is_leaf=is_weight)
-
-    def _has_total(self, x: Any) -> bool:
-        return isinstance(x, ReadyWeight) and x.slot is not None and x.slot.leaf in self.sinks
+    def _with_totals(self, operands: Operands) -> list[tuple[int, Any]]:
+        ready = ((i, x) for i, x in operands.items() if isinstance(x, ReadyWeight))
+        return [(i, x) for i, x in ready if x.slot and x.slot.leaf in self.sinks]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _tap(axis: int | None, total: Any, x: Any, factor: Any, layer: Any) -> tuple[Any, Any]:
-    """Returns `(total, x)`. Backward, adds the gradient of `x` to the total, or to one layer."""
+@jax.custom_vjp
+def _tap(total: Any, x: Any, slot: Slot, factor: Any) -> tuple[Any, Any]:
+    """Returns `(total, x)`. Backward, adds the gradient of `x` to its slot of the total."""
     return total, x
 
 
-def _tap_forward(_: int | None, total: Any, x: Any, factor: Any, layer: Any) -> Any:
-    return (total.value, x.value), (factor.value, layer.value)
+def _tap_forward(*primals: Any) -> Any:
+    total, x, slot, factor = custom_vjp_primal_tree_values(primals)
+    return (total, x), (slot, factor)
 
 
-def _tap_backward(axis: int | None, saved: Any, cotangents: Any) -> Any:
-    (factor, layer), (total, gradient) = saved, cotangents
+def _tap_backward(saved: Any, cotangents: Any) -> Any:
+    (slot, factor), (total, gradient) = saved, cotangents
     if not isinstance(gradient, SymbolicZero):
         term = weighted(factor, gradient.astype(total.dtype))
-        if axis is None:
+        if slot.axis is None:
             total += term
         else:
-            term += lax.dynamic_index_in_dim(total, layer, axis, keepdims=False)
-            total = lax.dynamic_update_index_in_dim(total, term, layer, axis)
+            term += lax.dynamic_index_in_dim(total, slot.layer, slot.axis, keepdims=False)
+            total = lax.dynamic_update_index_in_dim(total, term, slot.layer, slot.axis)
     return total, None, None, None
 
 

@@ -6,7 +6,7 @@ passes, and turns symbolic zeros into arrays. These do not, so an unused gradien
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Self
 
 import jax
@@ -19,18 +19,16 @@ from zeropp_jax._comm import coalescing
 from zeropp_jax._comm.hops import all_to_all_cross_node, encode_node_sum, own_reach, sum_received
 from zeropp_jax._comm.route import Level
 from zeropp_jax._compat import register_dce
-from zeropp_jax._weights import ops
+from zeropp_jax._weights.ops import Arrays, Routes, zeros
 from zeropp_jax._weights.weight import LayerOf
 
-Arrays = list[jax.Array]
 Sinks = dict[int, jax.Array]
 
 
 def forward_barrier(inputs: Any, values: Any) -> tuple[Any, Any]:
     """Returns both arguments. In the forward pass, neither can be used until both exist."""
-    arrays, rebuild = _activations(inputs)
-    arrays, values = _barrier((arrays, values))
-    return rebuild(arrays), values
+    arrays, values = _barrier((_activations(inputs), values))
+    return _with_activations(inputs, arrays), values
 
 
 def backward_barrier(inputs: Any, sinks: Sinks) -> tuple[Any, Sinks]:
@@ -38,7 +36,7 @@ def backward_barrier(inputs: Any, sinks: Sinks) -> tuple[Any, Sinks]:
     return defer_reduce((), inputs, sinks)
 
 
-def defer_reduce(routes: ops.Routes, inputs: Any, sinks: Sinks) -> tuple[Any, Sinks]:
+def defer_reduce(routes: Routes, inputs: Any, sinks: Sinks) -> tuple[Any, Sinks]:
     """Puts a sink at each route's level in front of each of the shard-level `sinks`.
 
     In the backward pass, the new sinks' gradients cross nodes in one coalesced all-to-all, which
@@ -47,9 +45,9 @@ def defer_reduce(routes: ops.Routes, inputs: Any, sinks: Sinks) -> tuple[Any, Si
     Returns:
       `inputs`, and the new sinks.
     """
-    arrays, rebuild = _activations(inputs)
+    arrays = _activations(inputs)
     results = _Deferral(len(arrays), routes)(*arrays, *sinks.values())
-    return rebuild(results[: len(arrays)]), dict(zip(sinks, results[len(arrays) :], strict=True))
+    return _with_activations(inputs, results), dict(zip(sinks, results[len(arrays) :], strict=True))
 
 
 def island_barrier(compute_weights: list[Any], activations: list[Any]) -> tuple[Any, Any]:
@@ -64,19 +62,18 @@ def island_barrier(compute_weights: list[Any], activations: list[Any]) -> tuple[
     return [LayerOf(x.stack, y) if isinstance(x, LayerOf) else y for x, y in pairs], activations
 
 
-def _activations(inputs: Any) -> tuple[Arrays, Callable[[Arrays], Any]]:
-    """Returns the numeric arrays in a tree, and a function that puts others in their place."""
-    flat, tree = jax.tree.flatten(inputs)
-    places = [
-        i
-        for i, x in enumerate(flat)
-        if isinstance(x, jax.Array) and x.ndim and jnp.issubdtype(x.dtype, jnp.number)
-    ]
+def _is_activation(x: Any) -> bool:
+    return isinstance(x, jax.Array) and x.ndim > 0 and jnp.issubdtype(x.dtype, jnp.number)
 
-    def rebuild(arrays: Arrays) -> Any:
-        return jax.tree.unflatten(tree, _updated(flat, dict(zip(places, arrays, strict=True))))
 
-    return [flat[i] for i in places], rebuild
+def _activations(inputs: Any) -> Arrays:
+    return list(filter(_is_activation, jax.tree.leaves(inputs)))
+
+
+def _with_activations(inputs: Any, arrays: Arrays) -> Any:
+    """Replaces the activations in a tree with the first of `arrays`."""
+    remaining = iter(arrays)
+    return jax.tree.map(lambda x: next(remaining) if _is_activation(x) else x, inputs)
 
 
 def _updated(values: Sequence[Any], new: dict[int, jax.Array]) -> list[Any]:
@@ -109,54 +106,47 @@ class _Deferral:
     """
 
     inputs: int
-    routes: ops.Routes = ()
+    routes: Routes = ()
     mapped: int = 0
 
     def __call__(self, *operands: Any) -> Arrays:
-        return _defer_p.bind(*operands, deferral=self)
+        return _defer_p.bind(*operands, op=self)
 
     def only(self, places: Collection[int]) -> Self:
         routes = tuple(x for i, x in enumerate(self.routes, self.inputs) if i in places)
         return type(self)(sum(i < self.inputs for i in places), routes, self.mapped)
 
 
-def _defer_impl(*operands: Any, deferral: _Deferral) -> Arrays:
-    if not deferral.routes:
+def _defer_impl(*operands: Any, op: _Deferral) -> Arrays:
+    if not op.routes:
         return list(operands)
-    mapped = operands[-1].shape[: deferral.mapped]
-    return [
-        *operands[: deferral.inputs],
-        *(lax.broadcast(x, mapped) for x in ops.zeros(deferral.routes)),
-    ]
+    mapped = operands[-1].shape[: op.mapped]
+    return [*operands[: op.inputs], *(lax.broadcast(x, mapped) for x in zeros(op.routes))]
 
 
-def _defer_types(*avals: Any, deferral: _Deferral) -> list[Any]:
-    results = jax.eval_shape(functools.partial(_defer_impl, deferral=deferral), *avals)
-    return [
-        x.update(shape=y.shape, dtype=y.dtype, sharding=x.sharding.update(spec=jax.P()))
-        if deferral.routes and i >= deferral.inputs
-        else x
-        for i, (x, y) in enumerate(zip(avals, results, strict=True))
-    ]
+def _defer_types(*avals: Any, op: _Deferral) -> list[Any]:
+    if not op.routes:
+        return list(avals)
+    sinks = jax.eval_shape(functools.partial(_defer_impl, op=op), *avals)[op.inputs :]
+    like = avals[-1].update(sharding=avals[-1].sharding.update(spec=jax.P()))
+    return [*avals[: op.inputs], *(like.update(shape=x.shape, dtype=x.dtype) for x in sinks)]
 
 
-def _defer_jvp(
-    primals: Arrays, tangents: Sequence[Any], *, deferral: _Deferral
-) -> tuple[Arrays, Any]:
+def _defer_jvp(primals: Arrays, tangents: Sequence[Any], *, op: _Deferral) -> tuple[Arrays, Any]:
     """Leaves out what is not differentiated, so that inputs alone keep their forward derivative."""
-    results, live = deferral(*primals), _live(tangents)
-    if any(i >= deferral.inputs for i in live):
-        live = dict(zip(live, deferral.only(live)(*live.values()), strict=True))
+    results, live = op(*primals), _live(tangents)
+    if any(i >= op.inputs for i in live):
+        live = dict(zip(live, op.only(live)(*live.values()), strict=True))
     return results, _updated([ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results], live)
 
 
-def _defer_transpose(cotangents: Sequence[Any], *_: Any, deferral: _Deferral) -> list[Any]:
+def _defer_transpose(cotangents: Sequence[Any], *_: Any, op: _Deferral) -> list[Any]:
     live = _live(cotangents)
-    inputs = {i: x for i, x in live.items() if i < deferral.inputs}
-    sinks = {i: x for i, x in live.items() if i >= deferral.inputs}
-    if sinks and deferral.routes:
-        reduce = functools.partial(_reduce_across, deferral.only(sinks).routes)
-        for _level in range(deferral.mapped):
+    inputs = {i: x for i, x in live.items() if i < op.inputs}
+    sinks = {i: x for i, x in live.items() if i >= op.inputs}
+    if sinks and op.routes:
+        reduce = functools.partial(_reduce_across, op.only(sinks).routes)
+        for _level in range(op.mapped):
             reduce = jax.vmap(reduce, (None, 0), (None, 0))
         inputs, shards = reduce(inputs, list(sinks.values()))
         sinks = dict(zip(sinks, shards, strict=True))
@@ -165,22 +155,20 @@ def _defer_transpose(cotangents: Sequence[Any], *_: Any, deferral: _Deferral) ->
     return _updated([None] * len(cotangents), inputs | sinks)
 
 
-def _defer_batch(
-    operands: Arrays, dims: Sequence[Any], *, deferral: _Deferral
-) -> tuple[Arrays, Any]:
-    sinks = list(zip(operands, dims, strict=True))[deferral.inputs :]
+def _defer_batch(operands: Arrays, dims: Sequence[Any], *, op: _Deferral) -> tuple[Arrays, Any]:
+    sinks = list(zip(operands, dims, strict=True))[op.inputs :]
     size = next((x.shape[dim] for x, dim in sinks if dim is not None), None)
-    if not deferral.routes or size is None:
-        return deferral(*operands), dims
-    operands = [*operands[: deferral.inputs], *(batching.bdim_at_front(*x, size) for x in sinks)]
-    results = dataclasses.replace(deferral, mapped=deferral.mapped + 1)(*operands)
-    return results, [*dims[: deferral.inputs], *[0] * len(sinks)]
+    if not op.routes or size is None:
+        return op(*operands), dims
+    operands = [*operands[: op.inputs], *(batching.bdim_at_front(*x, size) for x in sinks)]
+    results = dataclasses.replace(op, mapped=op.mapped + 1)(*operands)
+    return results, [*dims[: op.inputs], *[0] * len(sinks)]
 
 
 def _defer_dce(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], core.JaxprEqn | None]:
     places = [i for i, is_used in enumerate(used) if is_used]
     invars, outvars = [eqn.invars[i] for i in places], [eqn.outvars[i] for i in places]
-    params = {"deferral": eqn.params["deferral"].only(places)}
+    params = {"op": eqn.params["op"].only(places)}
     return used, eqn.replace(invars=invars, outvars=outvars, params=params) if places else None
 
 
@@ -196,7 +184,7 @@ register_dce(_defer_p, _defer_dce)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _reduce_across(routes: ops.Routes, inputs: Any, partials: Arrays) -> tuple[Any, Arrays]:
+def _reduce_across(routes: Routes, inputs: Any, partials: Arrays) -> tuple[Any, Arrays]:
     """Reduce-scatters partial gradients across nodes, and ends that in a barrier with `inputs`."""
     mesh_info, own = routes[0].mesh_info, routes[0].mesh_info.own_spec
     levels = [route.grad_sink_level or Level.NODE for route in routes]

@@ -35,14 +35,10 @@ def make_compute_weights(routes: Routes, sources: Arrays) -> Arrays:
             return buckets.gather_all(parts, routes)
         return [_gather_leaf(parts[0], first)]
 
-    return first.mesh_info.per_device(all_gather, (list(map(_source_spec, routes)),), specs)(
-        sources
-    )
-
-
-def _source_spec(route: Route) -> jax.sharding.PartitionSpec:
-    layout = route.layout
-    return (dataclasses.replace(layout, node_dim=None) if route.copy_level else layout).spec
+    layouts = [route.layout for route in routes]
+    if first.copy_level:  # A copy is not split across nodes.
+        layouts = [dataclasses.replace(x, node_dim=None) for x in layouts]
+    return first.mesh_info.per_device(all_gather, ([x.spec for x in layouts],), specs)(sources)
 
 
 def _gather_leaf(part: jax.Array, route: Route) -> jax.Array:

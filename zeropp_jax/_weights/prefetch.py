@@ -34,23 +34,22 @@ class PrefetchHandle:
 
     def wait(self, inputs: Any) -> tuple[Any, list[ReadyWeight]]:
         """Ends the prefetch before `inputs` are used. Returns them, and weights to finish."""
+        weights = dict(enumerate(self.weights))
         gathered = {
             i: x.compute_weight
-            for i, x in enumerate(self.weights)
+            for i, x in weights.items()
             if _is_prefetched_whole(x.route) and not x.route.crosses_once
         }
         inputs, (buffers, gathered) = forward_barrier(inputs, (self.buffers, gathered))
         inputs, sinks = backward_barrier(inputs, grad_sinks(self.weights))
         if self.crossing:
-            shards = [self.weights[i].compute_weight for i in self.crossing]
+            shards = [weights[i].compute_weight for i in self.crossing]
             in_node = ops.split_coalesced(tuple(self.crossing.values()), buffers, shards)
             gathered |= dict(zip(self.crossing, in_node, strict=True))
-        return inputs, [
-            dataclasses.replace(
-                x, compute_weight=gathered.get(i, x.compute_weight), grad_sink=sinks.get(i)
-            )
-            for i, x in enumerate(self.weights)
-        ]
+        for i, x in weights.items():
+            compute = gathered.get(i, x.compute_weight)
+            weights[i] = dataclasses.replace(x, compute_weight=compute, grad_sink=sinks.get(i))
+        return inputs, list(weights.values())
 
 
 def start_prefetch(inputs: Any, group: Sequence[Any]) -> tuple[Any, PrefetchHandle]:

@@ -9,7 +9,7 @@ that nothing is sent for a layer that does not exist.
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -28,9 +28,7 @@ def scan(
     accumulator: GradAccumulator,
     *,
     unfetched: Collection[int],
-    length: int,
-    reverse: bool,
-    unroll: int,
+    params: Mapping[str, Any],
 ) -> tuple[Any, Any]:
     """Does what `lax.scan` does, and prefetches the weights whose schedules are overlapped.
 
@@ -41,26 +39,23 @@ def scan(
       stacks: Trees of arrays and weights to scan over.
       accumulator: If it has totals, each layer's gradients are added to them in place.
       unfetched: The positions of the stacks that `body` never all-gathers.
+      params: Those of the user's `scan` equation.
     """
-    totals, stacks = accumulator.carry_through_scan(stacks)
-    paths, tree = jax.tree.flatten_with_path(stacks, is_leaf=is_weight)
-    leaves = {i: x for i, (_, x) in enumerate(paths)}
-    can_peel = length > 0 and not any(isinstance(x, jax.Ref) for x in leaves.values())
-    prefetched = {
-        i: x
-        for i, (path, x) in enumerate(paths)
-        if can_peel and path[0].idx not in unfetched and _is_overlapped(x)
-    }
+    length, reverse, unroll = params["length"], params["reverse"], params["unroll"]
+    flat, tree = jax.tree.flatten(stacks, is_leaf=is_weight)
+    totals, leaves = accumulator.carry_through_scan(dict(enumerate(flat)))
+    can_peel = length > 0 and not any(isinstance(x, jax.Ref) for x in flat)
+    fetched = [x for i, x in enumerate(stacks) if can_peel and i not in unfetched]
+    wanted = set(filter(_is_overlapped, jax.tree.leaves(fetched, is_leaf=is_weight)))
+    prefetched = {i: leaves[i] for i, x in enumerate(flat) if is_weight(x) and x in wanted}
     others = {i: x for i, x in leaves.items() if i not in prefetched}
     iterations = length - 1 if prefetched else length
     stays_a_loop = 0 < unroll < iterations
-    first, last = (length - 1, 0) if reverse else (0, length - 1)
-    not_first, not_last = slice(1, None), slice(-1)
-    if reverse:
-        not_first, not_last = not_last, not_first
+    first, last, stride = (length - 1, 0, -1) if reverse else (0, length - 1, 1)
+    not_first, not_last = (slice(-1), slice(1, None)) if reverse else (slice(1, None), slice(-1))
 
     def prefetch(carry: Any, totals: Any, layers: Any, index: Any) -> Any:
-        totals, layers = accumulator.attach_layers(totals, layers)
+        totals, layers = accumulator.attach_sinks(totals, layers)
         group = [_restored(layers[i], stack, index) for i, stack in prefetched.items()]
         return totals, *start_prefetch(carry, group)
 
@@ -70,7 +65,7 @@ def scan(
         return carry, {i: _stripped(x) if x.route.schedule.is_hoisted else x for i, x in pairs}
 
     def compute(carry: Any, totals: Any, layers: Any, ready: Any, index: Any, in_loop: bool) -> Any:
-        totals, layers = accumulator.attach_layers(totals, layers)
+        totals, layers = accumulator.attach_sinks(totals, layers)
         if prefetched:
             layers = {i: _restored(x, leaves[i], index) for i, x in (layers | ready).items()}
             layers |= {i: finish_gather(layers[i]) for i in ready}
@@ -79,9 +74,7 @@ def scan(
     def step(state: Any, entries: Any) -> tuple[Any, Any]:
         (carry, totals, ready), (layers, upcoming, index) = state, entries
         if prefetched:
-            totals, carry, handle = prefetch(
-                carry, totals, upcoming, index + (-1 if reverse else 1)
-            )
+            totals, carry, handle = prefetch(carry, totals, upcoming, index + stride)
         totals, carry, outputs = compute(carry, totals, layers, ready, index, stays_a_loop)
         if prefetched:
             carry, ready = wait(carry, handle)

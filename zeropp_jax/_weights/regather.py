@@ -25,15 +25,12 @@ from zeropp_jax._weights.weight import LayerOf, ReadyWeight, Weight, sliced
 
 
 def remat(
-    body: Callable[[dict[Weight, Weight]], Any],
-    inputs: Sequence[Any],
-    params: Mapping[str, Any],
-    in_loop: bool | None,
+    body: Callable[..., Any], inputs: Sequence[Any], params: Mapping[str, Any], in_loop: bool | None
 ) -> Any:
     """Calls `body` under `jax.checkpoint`.
 
     Args:
-      body: Takes a replacement for each weight that has been gathered to the node level.
+      body: Takes a dict from each weight that has been gathered across nodes to its replacement.
       inputs: The weights and arrays that `body` reads.
       params: Those of the user's `remat` equation.
       in_loop: `None` outside a scan. `False` for an iteration that is unrolled or runs after the

@@ -76,10 +76,6 @@ class Weight:
     master: jax.Array
     dtype: Any = dataclasses.field(metadata=_STATIC)
 
-    @property
-    def sink(self) -> Any:  # TEMPORARY
-        return getattr(self, "grad_sink", None)
-
     def as_array(self, mesh_info: MeshInfo, gather: bool) -> jax.Array:
         """Returns a plain array, all-gathered or still sharded, whose gradient XLA has to sum."""
         x = self.master if self.master.dtype == self.dtype else self.master.astype(self.dtype)
@@ -146,19 +142,16 @@ class ReadyWeight(Weight):
         if dim not in route.layout.stack:
             if not route.is_whole:  # No use all-gathers these slices.
                 return layers
-            route = dataclasses.replace(
-                route, schedule=Schedule.HOISTED
-            )  # Nothing is left to send.
+            route = dataclasses.replace(route, schedule=Schedule.HOISTED)  # It is here already.
         flat_axis = 2 + sum(d < dim for d in route.layout.stack)  # See the shapes in `hops`.
         compute_axis = dim if route.compute_level == Level.DEVICE else flat_axis
         sink_axis = flat_axis if route.grad_sink_level == Level.NODE else 1 + dim
         if self.slot is not None and self.slot.axis is None:
             slot = Slot(self.slot.leaf, sink_axis, jnp.arange(len(layers.master)))
         compute = _to_front(sliced(self.compute_weight), compute_axis)
-        route, sink = route.with_layout(route.layout.without(dim)), self.grad_sink
-        return ReadyWeight(
-            layers.master, self.dtype, route, compute, _to_front(sink, sink_axis), slot
-        )
+        sink = _to_front(self.grad_sink, sink_axis)
+        route = route.with_layout(route.layout.without(dim))
+        return ReadyWeight(layers.master, self.dtype, route, compute, sink, slot)
 
 
 def is_weight(x: Any) -> bool:
@@ -173,17 +166,13 @@ def grad_sinks(weights: Sequence[Weight]) -> dict[int, jax.Array]:
 
 def ready_hoisted(weights: Sequence[Weight]) -> list[Weight]:
     """Makes those weights ready whose schedules ask for it before the function starts."""
-    pending = [x for x in weights if isinstance(x, PendingWeight)]
-    by_kind = collections.defaultdict(list)
-    for x in pending:
-        if x.route.schedule is Schedule.BUCKETED:
-            by_kind[buckets.kind(x.route)].append(x)
-    alone = [
-        [x] for x in pending if x.route.schedule in (Schedule.HOISTED, Schedule.HOISTED_OVERLAPPED)
-    ]
+    groups: dict[Any, list[PendingWeight]] = collections.defaultdict(list)
+    for x in weights:
+        if isinstance(x, PendingWeight) and x.route.schedule.is_hoisted:
+            groups[buckets.kind(x.route) if x.route.schedule is Schedule.BUCKETED else x].append(x)
     made: dict[Weight, Weight] = {}
-    for group in [*by_kind.values(), *alone]:
-        made.update(zip(group, _make_ready(group), strict=True))
+    for key in sorted(groups, key=is_weight):  # The buckets come first.
+        made.update(zip(groups[key], _make_ready(groups[key]), strict=True))
     return [made.get(x, x) for x in weights]
 
 
