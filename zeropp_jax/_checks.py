@@ -37,7 +37,9 @@ def integer(name: str, value: Any, low: int = 0, high: float = math.inf) -> int:
 
 
 def number(name: str, value: Any, low: float, high: float) -> float:
-    if isinstance(value, bool) or not (isinstance(value, numbers.Real) and low <= value <= high):
+    if isinstance(value, bool) or not (
+        isinstance(value, numbers.Real) and low <= float(value) <= high
+    ):
         raise invalid(name, value, f"a number from {low:g} to {high:g}")
     return float(value)
 

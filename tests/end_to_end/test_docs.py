@@ -14,8 +14,9 @@ import pytest
 
 import pallas_kernels
 import zeropp_jax as zpp
-from helpers import relative_error
+from helpers import mesh_of, relative_error
 from zeropp_jax._cli.main import main
+from zeropp_jax._sharding.mesh_info import MeshInfo
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = pallas_kernels, zpp
@@ -30,7 +31,14 @@ def run_page(name):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/usage.md", "docs/differences.md", "docs/deepspeed.md", "docs/float16.md"],
+    [
+        "README.md",
+        "docs/usage.md",
+        "docs/differences.md",
+        "docs/deepspeed.md",
+        "docs/float16.md",
+        "docs/overlap.md",
+    ],
 )
 def test_a_pages_model_trains(page):
     variables = run_page(page)
@@ -66,6 +74,28 @@ def test_the_code_for_a_users_own_mesh():
     w, x, loss = page["w"], page["x"], page["own_loss"]
     assert relative_error(page["gradient"], jax.grad(loss)(w, x)) < 0.02
     assert loss(page["new_w"], x) < loss(w, x)
+
+
+@pytest.mark.quick
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="Older versions get fewer options.")
+def test_the_overlap_page_lists_the_options_that_gpus_get(monkeypatch):
+    monkeypatch.setattr(MeshInfo, "platform", "gpu")
+    options = zpp.Zero.plus_plus(mesh_of()).compiler_options
+    page = (ROOT / "docs/overlap.md").read_text("utf-8")
+    assert set(re.findall(r"`(xla_\w+)`", page)) == set(options)
+
+
+@pytest.mark.quick
+def test_the_design_pages_weight_sends_what_it_says():
+    def mebibytes(zero):
+        w, x = (jax.ShapeDtypeStruct(x, jnp.float32) for x in [(4096, 2048), (8, 4096)])
+        params = {"gain": jax.ShapeDtypeStruct((), jnp.float32), "w": w}
+        report = zero.report(lambda p, x: ((p["gain"] * x) @ p["w"]).sum(), params, x)
+        return f"{report.cross_node_bytes / 2**20:.3g}"
+
+    page = (ROOT / "docs/design.md").read_text("utf-8")
+    plans = (make(mesh_of(), compute_dtype=jnp.bfloat16) for make in (zpp.Zero.plus_plus, zpp.Zero))
+    assert re.findall(r"brings? ([\d.]+) MiB", page) == list(map(mebibytes, plans))
 
 
 def test_the_code_for_several_hosts_runs_alone_too():
