@@ -1,7 +1,6 @@
 """The quantized format, and the arithmetic that every back end shares."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Literal
@@ -130,15 +129,19 @@ def check_format(bits: int, block_size: int, hadamard: bool = False) -> None:
         )
 
 
-def scale_and_inverse(parts: Sequence[jax.Array], bits: int) -> tuple[jax.Array, jax.Array]:
-    """Each block's scale, and what to multiply it by. `parts` are float32 ranges of its columns.
+def scale_and_inverse(
+    blocks: jax.Array, bits: int, width: int = BLOCK_SIZES[-1]
+) -> tuple[jax.Array, jax.Array]:
+    """Returns each float32 block's scale, and the factor that turns its elements into codes.
 
     A NaN or an infinity gives a non-finite scale, so that the whole block decodes as non-finite.
+    Blocks are folded in half, element by element, until at most `width` are left to reduce.
     """
     # Magnitudes order like their bit patterns, with NaN on top. A float maximum may drop NaN.
-    magnitudes = [lax.bitcast_convert_type(part, jnp.int32) & 0x7FFFFFFF for part in parts]
-    peak = functools.reduce(jnp.maximum, magnitudes).max(axis=1)
-    return scale_of_peak(lax.bitcast_convert_type(peak, jnp.float32), bits)
+    magnitudes = lax.bitcast_convert_type(blocks, jnp.int32) & 0x7FFFFFFF
+    while magnitudes.shape[1] > width:
+        magnitudes = jnp.maximum(*jnp.split(magnitudes, 2, axis=1))
+    return scale_of_peak(lax.bitcast_convert_type(magnitudes.max(axis=1), jnp.float32), bits)
 
 
 def scale_of_peak(peak: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:

@@ -112,7 +112,7 @@ def _launch(
 
 
 def _encode(x: jax.Array, bits: int) -> Encoded:
-    scales, inverse = scale_and_inverse([x], bits)
+    scales, inverse = scale_and_inverse(x, bits)
     return pack(jnp.split(x * inverse[:, None], 8 // bits, axis=1)), scales[None]
 
 

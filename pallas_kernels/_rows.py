@@ -76,7 +76,7 @@ class Rows:
         order = (*dims, *self.columns)
         rows = jnp.moveaxis(rows[..., : self.length], places, range(len(places)))
         rows = rows.reshape(*rows.shape[: len(dims)], self.pieces * self.length)[..., : self.size]
-        rows = pad_to(rows, self.size + self.room) if self.room else rows
+        rows = pad_to(rows, self.size + self.room)
         return jnp.moveaxis(rows.reshape([self.shape[d] for d in order]), range(len(order)), order)
 
     def _grouped(self) -> tuple[list[int], list[int], list[int]]:
@@ -89,4 +89,6 @@ class Rows:
 
 
 def pad_to(rows: jax.Array, length: int) -> jax.Array:
+    if rows.shape[-1] == length:
+        return rows
     return jnp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, length - rows.shape[-1])])

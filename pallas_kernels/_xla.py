@@ -1,7 +1,10 @@
-"""The reference back end, in plain JAX. Arrays are `(blocks, block_size)`, or stacks of those.
+"""The reference kernels, in plain JAX. They are `_interface.BlockKernels`.
 
-XLA's GPU back end fuses a reduction with what it reads. Its CPU back end first stores all of that
-in 32 bits, so on a CPU the reductions are spelled as element-wise operations.
+XLA's GPU back end fuses a reduction with the operations that feed it. Its CPU back end first stores
+all of the input in 32 bits, so on a CPU the reductions are spelled as element-wise operations.
+
+A Python loop over layers repeats this code for every weight, and its compile time grows with each
+operation here. So the arithmetic is done on whole arrays, which are only then split.
 """
 
 import functools
@@ -19,13 +22,13 @@ _MAX_UNROLL = 8
 
 def quantize(x: jax.Array, *, bits: int) -> Encoded:
     x = x.astype(jnp.float32)
-    slices = min(max(x.shape[1] // _FUSED_WIDTH, 1), _MAX_UNROLL)
+    width = max(x.shape[1] // _MAX_UNROLL, _FUSED_WIDTH)
     scales, inverse = lax.platform_dependent(
         x,
-        cpu=lambda x: scale_and_inverse(jnp.split(x, slices, axis=1), bits),
-        default=lambda x: scale_and_inverse([x], bits),
+        cpu=lambda x: scale_and_inverse(x, bits, width),
+        default=lambda x: scale_and_inverse(x, bits),
     )
-    return pack(jnp.split(x * inverse[:, None], 8 // bits, axis=-1)), scales
+    return pack(jnp.split(_scaled(x, inverse), 8 // bits, axis=1)), scales
 
 
 def dequantize_sum(stack: Encoded, *, bits: int, dtype: DTypeLike) -> jax.Array:
@@ -37,25 +40,34 @@ def dequantize_sum(stack: Encoded, *, bits: int, dtype: DTypeLike) -> jax.Array:
 
 
 def requantize_sum(stack: Encoded, *, bits: int, out_bits: int) -> Encoded:
-    return quantize(dequantize_sum(stack, bits=bits, dtype=jnp.float32), bits=out_bits)
+    total = dequantize_sum(stack, bits=bits, dtype=jnp.float32)
+    # The sum is read twice. Without a barrier, the CPU back end stores all its terms instead.
+    total = lax.platform_dependent(total, cpu=lax.optimization_barrier, default=lambda x: x)
+    return quantize(total, bits=out_bits)
 
 
 def _sum_at_once(codes: jax.Array, scales: jax.Array, *, bits: int, dtype: DTypeLike) -> jax.Array:
-    terms = jnp.concatenate(unpack(codes, bits), axis=-1) * scales[..., None]
-    return terms.sum(0).astype(dtype)
+    return _scaled(jnp.concatenate(unpack(codes, bits), axis=-1), scales).sum(0).astype(dtype)
 
 
 def _sum_term_by_term(
     codes: jax.Array, scales: jax.Array, *, bits: int, dtype: DTypeLike
 ) -> jax.Array:
-    def decode(term: int | jax.Array) -> list[jax.Array]:
-        return [part * scales[term][:, None] for part in unpack(codes[term], bits)]
+    def decode(codes: jax.Array, scales: jax.Array) -> list[jax.Array]:
+        return [_scaled(part, scales) for part in unpack(codes, bits)]
 
     def add(term: jax.Array, parts: list[jax.Array]) -> list[jax.Array]:
-        return jax.tree.map(jnp.add, decode(term), parts)
+        return jax.tree.map(jnp.add, decode(codes[term, None], scales[term, None]), parts)
 
-    parts = decode(0)
-    if len(codes) > 1:  # An empty loop leaves empty arrays, which crash JAX 0.11's partitioner.
-        parts = lax.fori_loop(1, len(codes), add, parts, unroll=len(codes) <= _MAX_UNROLL)
+    if len(codes) <= _MAX_UNROLL:
+        terms = [jnp.split(part, len(codes), axis=0) for part in decode(codes, scales)]
+        parts = [functools.reduce(lambda total, x: x + total, each) for each in terms]
+    else:
+        parts = lax.fori_loop(1, len(codes), add, decode(codes[:1], scales[:1]))
     # Joined along the last axis, each part would be stored first.
-    return lax.collapse(jnp.stack([part.astype(dtype) for part in parts], axis=1), 1)
+    total = jnp.stack([part.astype(dtype) for part in parts], axis=2)
+    return total.reshape(codes.shape[1], len(parts) * codes.shape[2])
+
+
+def _scaled(blocks: jax.Array, factors: jax.Array) -> jax.Array:
+    return blocks * lax.broadcast_in_dim(factors, blocks.shape, range(factors.ndim))

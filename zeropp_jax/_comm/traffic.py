@@ -1,4 +1,4 @@
-"""Counts what the hops in a traced program carry."""
+"""Counts the bytes that the collectives of a traced program communicate, for the report."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,9 +15,10 @@ HEALING = "copy_healing"  # The name of the scope in which masters replace a wei
 
 
 def received_bytes(mesh_info: MeshInfo, f: Callable[..., Any], *args: Any) -> tuple[int, int]:
-    """What one device receives from its own node and from others when `f(*args)` runs.
+    """Returns the bytes that one device receives in `f(*args)`, from its node and from others.
 
-    A `cond` counts as its busiest branch, and a `while` as one turn. No weight copy needs healing.
+    A `cond` counts as its busiest branch, and a `while` as one iteration. The all-gathers that
+    replace a stale weight copy are left out.
     """
 
     def count(jaxpr: Any) -> np.ndarray:
@@ -31,10 +32,8 @@ def received_bytes(mesh_info: MeshInfo, f: Callable[..., Any], *args: Any) -> tu
                 axes = eqn.params["axis_name"]
                 axes = axes if isinstance(axes, tuple) else (axes,)
                 if set(axes) <= set(mesh_info.mesh.axis_names):
-                    peers, across = (
-                        mesh_info.count(axes),
-                        not set(axes).isdisjoint(mesh_info.inter_node_axes),
-                    )
+                    peers = mesh_info.count(axes)
+                    across = not set(axes).isdisjoint(mesh_info.inter_node_axes)
                     whole = max(map(bytes_of, [eqn.invars[0], eqn.outvars[0]]))
                     received[int(across)] += whole // peers * (peers - 1)
             elif name == "cond":

@@ -1,6 +1,7 @@
-"""Arrays as they travel. Each row is encoded by itself, and is the last axis on the wire.
+"""The two formats in which arrays are communicated: `Plain` numbers, and `Packed` quantized bytes.
 
-A gradient's row ends in its flags. `encode` leaves room for them, and `mark` fills that in.
+Both encode each row (a shard, or one layer of it) by itself, as the last axis of the *wire* array.
+A gradient's row ends in its zero flags: `encode` leaves room for them, and `with_flags` fills it.
 """
 
 import dataclasses
@@ -8,6 +9,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
@@ -18,12 +20,13 @@ from zeropp_jax._comm.codec import Codec, untransformed
 
 @dataclasses.dataclass(frozen=True)
 class Plain:
-    """Numbers in `dtype`, disguised as integers: XLA's CPU back end would widen bfloat16.
+    """Unquantized numbers, sent as integers because XLA's CPU back end would widen bfloat16.
 
     Attributes:
-      dtype: What they travel in.
-      scattered: Whether a reduce-scatter sums them on the way, so that one term arrives.
-      flags: How many follow a row: as bits, or as numbers if they are summed on the way.
+      dtype: What they are rounded to.
+      scattered: Whether a reduce-scatter sums them, so that one term is received instead of one
+        from each peer.
+      flags: How many zero flags follow a row: as bits, or as numbers if they are summed.
     """
 
     dtype: jnp.dtype
@@ -37,14 +40,17 @@ class Plain:
         return self.flags * self.dtype.itemsize if self.scattered else _bit_bytes(self.flags)
 
     def row_bytes(self, size: int) -> int:
+        """Returns the bytes of an encoded row of `size` numbers, with its flags."""
         return size * self.dtype.itemsize + self.room
 
     def encode(self, x: jax.Array, rows: Rows) -> jax.Array:
+        """Encodes the rows of `x`, into the shape `(*rows.leading, n)`."""
         integer = jnp.dtype(f"uint{8 * self.dtype.itemsize}")
         wire = rows.take(x).astype(self.dtype).view(integer)
-        return pad_to(wire, rows.length + self.room // integer.itemsize) if self.flags else wire
+        return pad_to(wire, rows.length + self.room // integer.itemsize)
 
     def decode_sum(self, wire: jax.Array, rows: Rows, dtype: DTypeLike) -> jax.Array:
+        """Sums the terms along the first axis in `dtype`, into the shape `rows.shape`."""
         terms = wire[..., : rows.length].view(self.dtype).astype(dtype)
         total = terms[0] if len(terms) == 1 else terms.sum(0)
         return rows.put(total.reshape(*rows.leading, rows.length))
@@ -52,13 +58,13 @@ class Plain:
 
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """Bytes: a row's codes, padded to whole blocks, its scales, and zeros up to 16 bytes.
+    """Quantized bytes: a row's codes, padded to whole blocks, its scales, and zeros up to 16 bytes.
 
     On a GPU each method is one kernel, which reads or writes the rows where they lie.
 
     Attributes:
       codec: How a row is quantized.
-      flags: How many follow a row, as bits.
+      flags: How many zero flags follow a row, as bits.
     """
 
     codec: Codec
@@ -75,35 +81,34 @@ class Packed:
 
     @property
     def encoding(self) -> Encoding:
-        codec = self.codec
-        return Encoding(
-            codec.bits, self.block_size, codec.hadamard, True, self.room, codec.implementation
-        )
+        """This format as the kernels take it."""
+        return Encoding(**dataclasses.asdict(self.codec), joined=True, room=self.room)
 
     def row_bytes(self, size: int) -> int:
+        """Returns the bytes of an encoded row of `size` numbers, with its flags."""
         return self.encoding.row_bytes(size)
 
     def encode(self, x: jax.Array, rows: Rows) -> jax.Array:
+        """Quantizes the rows of `x`, into the shape `(*rows.leading, bytes)`."""
         x = x.astype(_kernel_dtype(x.dtype))
         return _internal.quantize(x, rows=rows, encoding=self.encoding)[0]
 
     def decode_sum(self, wire: jax.Array, rows: Rows, dtype: DTypeLike) -> jax.Array:
-        """The sum over the first axis, taken in float32, in the shape `rows.shape`."""
-        wire = wire.reshape(len(wire), *rows.leading, self.row_bytes(rows.length))
-        total = _internal.dequantize_sum(
-            (wire,), rows=rows, encoding=self.encoding, dtype=_kernel_dtype(dtype)
-        )
+        """Sums the terms along the first axis in float32, into the shape `rows.shape`."""
+        stack = (wire.reshape(len(wire), *rows.leading, self.row_bytes(rows.length)),)
+        out = _kernel_dtype(dtype)
+        total = _internal.dequantize_sum(stack, rows=rows, encoding=self.encoding, dtype=out)
         return total.astype(dtype)
 
     def encode_difference(
         self, target: jax.Array, base: jax.Array, rows: Rows, row: jax.Array
     ) -> jax.Array:
-        """From the row of `base` with that number to `target`, rounded to the dtype of `base`."""
-        return _internal.quantize_difference(target, base, row, rows=rows, encoding=self.encoding)[
-            0
-        ]
+        """Quantizes `target`, rounded to the dtype of `base`, minus row number `row` of `base`."""
+        [wire] = _internal.quantize_difference(target, base, row, rows=rows, encoding=self.encoding)
+        return wire
 
     def add_difference(self, base: jax.Array, wire: jax.Array, rows: Rows) -> jax.Array:
+        """Decodes a difference for each row of `base`, and returns `base` with those added."""
         wire = wire.reshape(*rows.leading, self.row_bytes(rows.length))
         return _internal.add_difference(base, (wire,), rows=rows, encoding=self.encoding)
 
@@ -111,36 +116,55 @@ class Packed:
 Format = Plain | Packed
 
 
-@jax.named_scope("flags")
-def mark(wire: jax.Array, flags: jax.Array, form: Format) -> jax.Array:
-    """`wire`, with each row's flags in the room at its end."""
+def with_flags(wire: jax.Array, flags: jax.Array, form: Format) -> jax.Array:
+    """Writes each row's boolean flags into the room at its end."""
     if isinstance(form, Plain) and form.scattered:
-        return with_end(wire, flags.astype(form.dtype).view(wire.dtype))
-    return with_end(wire, jnp.packbits(pad_to(flags, 8 * form.room), axis=-1).view(wire.dtype))
+        return with_end(wire, flags.astype(form.dtype))
+    return with_end(wire, _pack_flags(flags))
 
 
 @jax.named_scope("flags")
-def marked(wire: jax.Array, form: Format) -> jax.Array:
-    """The flags that any term along the first axis has set."""
+def unpack_flags(packed: jax.Array, count: int) -> jax.Array:
+    """Returns the first `count` flags of each row as booleans, given them packed into bits."""
+    shape = (*packed.shape, 8)
+    bits = lax.broadcast_in_dim(packed, shape, range(packed.ndim)) & _bit_values(shape)
+    return lax.collapse(bits != 0, -2)[..., :count]
+
+
+@jax.named_scope("flags")
+def received_flags(wire: jax.Array, form: Format) -> jax.Array:
+    """Returns the flags that any term along the first axis has set, packed into bits."""
     end = wire[..., -(form.room // wire.dtype.itemsize) :]
     if isinstance(form, Plain) and form.scattered:
-        return end.any(0)
-    bits = lax.reduce_or(end, (0,)).view(jnp.uint8)
-    return jnp.unpackbits(bits, axis=-1, count=form.flags).astype(bool)
+        return _pack_flags(end.any(0))
+    return lax.reduce_or(end, (0,)).view(jnp.uint8)
 
 
+@jax.named_scope("flags")
 def with_end(rows: jax.Array, end: jax.Array) -> jax.Array:
-    """Overwrites the end of each row, which XLA does in place."""
-    return lax.dynamic_update_slice_in_dim(rows, end, rows.shape[-1] - end.shape[-1], -1)
+    """Overwrites the end of each row with the bytes of `end`.
+
+    A GPU does that in place, after the kernel that wrote the rows. On a CPU the rows come from a
+    concatenation, which XLA merges with this one.
+    """
+    end = end.view(rows.dtype)
+    start = rows.shape[-1] - end.shape[-1]
+    return lax.platform_dependent(
+        cpu=lambda: jnp.concatenate([rows[..., :start], end], axis=-1),
+        default=lambda: lax.dynamic_update_slice_in_dim(rows, end, start, -1),
+    )
 
 
 def payload_bytes(form: Format, size: int) -> int:
-    """What `send` gives a peer for one row of `size` numbers."""
+    """Returns the bytes that a peer receives for one row of `size` numbers, with all padding."""
     return math.ceil(form.row_bytes(size) / ALIGNMENT) * ALIGNMENT
 
 
 def between(source: Format, target: Format) -> tuple[Format, Format]:
-    """How to decode one hop and encode the next: a transform that both have stays in place."""
+    """Returns the formats in which to decode one hop and encode the next.
+
+    The Hadamard transform is linear. If both hops have it, it is neither undone nor repeated.
+    """
     match source, target:
         case Packed(Codec(hadamard=True) as first), Packed(Codec(hadamard=True) as second):
             flags = source.flags
@@ -151,21 +175,30 @@ def between(source: Format, target: Format) -> tuple[Format, Format]:
 def sum_and_recode(
     wire: jax.Array, length: int, source: Format, target: Format, dtype: DTypeLike
 ) -> jax.Array:
-    """Sums rows of `length` over the first axis in `dtype`, and encodes the result.
+    """Sums rows of `length` numbers over the first axis in `dtype`, and encodes that as `target`.
 
-    That is one kernel if the codecs differ only in their bits.
+    That is one kernel if the two formats are codecs that differ only in their bits.
     """
     source, target = between(source, target)
     rows = Rows.last_axis((*wire.shape[1:-1], length))
-    if (
-        isinstance(source, Packed)
-        and isinstance(target, Packed)
-        and dataclasses.replace(source.codec, bits=target.codec.bits) == target.codec
-    ):
-        return _internal.requantize_sum(
-            (wire,), rows=rows, encoding=source.encoding, bits=target.codec.bits
-        )[0]
+    if isinstance(source, Packed) and isinstance(target, Packed):
+        encoding, bits = source.encoding, target.codec.bits
+        if dataclasses.replace(source.codec, bits=bits) == target.codec:
+            return _internal.requantize_sum((wire,), rows=rows, encoding=encoding, bits=bits)[0]
     return target.encode(source.decode_sum(wire, rows, dtype), rows)
+
+
+@jax.named_scope("flags")
+def _pack_flags(flags: jax.Array) -> jax.Array:
+    """Packs each row's boolean flags into bits, from the highest down, and pads to 16 bytes."""
+    size = _bit_bytes(flags.shape[-1])
+    bits = pad_to(flags, 8 * size).reshape(*flags.shape[:-1], size, 8)
+    return lax.reduce_or(bits.astype(jnp.uint8) * _bit_values(bits.shape), (flags.ndim,))
+
+
+def _bit_values(shape: tuple[int, ...]) -> jax.Array:
+    """Spells these out, because `jnp.packbits` computes them, which is slower to compile."""
+    return lax.broadcast_in_dim(np.uint8([128, 64, 32, 16, 8, 4, 2, 1]), shape, [len(shape) - 1])
 
 
 def _bit_bytes(flags: int) -> int:

@@ -1,8 +1,9 @@
-"""Flags for the rows and columns of a gradient that are not zero. This runs per device.
+"""Flags the rows and columns of a gradient that are not zero, so that the others stay exactly zero.
 
-A codec spreads its rounding over neighbours, and Adam would turn that noise into whole steps of
-weights that nothing reaches. So flags travel with each term, and a shard's owner clears what no
-device has flagged.
+Quantization spreads its rounding error over neighbouring elements, and Adam would turn that noise
+into full steps for weights that the loss never reaches, such as an unused token's embedding. So
+flags are sent with each term of a shard, and its owner clears what no device has flagged.
+Everything here runs per device.
 """
 
 import dataclasses
@@ -24,7 +25,7 @@ _SHORTEST_ROW, _SHORTEST_OTHER = 4, 8  # A flag costs one bit for all that it sp
 
 
 def rows_and_columns(shape: Sequence[int]) -> Spans:
-    """The two longest dimensions of a layer, and its others where flags are cheap.
+    """Chooses what flags span: a layer's two longest dimensions, and others if that is cheap.
 
     A short first dimension numbers experts or the like, so it gets no flag that spans it.
     """
@@ -36,21 +37,21 @@ def rows_and_columns(shape: Sequence[int]) -> Spans:
 
 
 def count(layout: Layout, spans: Spans) -> int:
-    """The flags of one layer of a shard."""
+    """Returns the number of flags for one layer of a shard."""
     return sum(_of_kind(layout.shard().rows_in_leaf, span).size for span in spans)
 
 
 def nonzero(gradient: jax.Array, layout: Layout, spans: Spans) -> jax.Array:
-    """The flags of each shard of a whole gradient: `(*parts, *stack, count)`. NaN sets them."""
+    """Computes the flags of each shard of a gradient: `(*parts, *stack, count)`. NaN sets them."""
     rows = layout.rows_in_leaf
-    # XLA's CPU back end has a faster maximum of bytes than of truths.
+    # XLA's CPU back end has a faster maximum of bytes than of booleans.
     found = (gradient.reshape(rows.shape) != 0).astype(jnp.uint8)
     kinds = [_of_kind(rows, span).take(found.max(rows.columns[span])) for span in spans]
     return jnp.concatenate(kinds, axis=-1).astype(bool)
 
 
 def flagged(flags: jax.Array, layout: Layout, spans: Spans) -> jax.Array:
-    """For each element of a shard, whether all its flags are set. Those are `(*stack, count)`."""
+    """Returns for each element of a shard whether all its flags, of `(*stack, count)`, are set."""
     rows = layout.shard().rows_in_leaf
     kinds = [_of_kind(rows, span) for span in spans]
     parts = jnp.split(flags, list(itertools.accumulate(x.size for x in kinds[:-1])), axis=-1)
@@ -59,6 +60,6 @@ def flagged(flags: jax.Array, layout: Layout, spans: Spans) -> jax.Array:
 
 
 def _of_kind(rows: Rows, span: int) -> Rows:
-    """The rows of an array that has one entry where these have the dimension `span`."""
+    """Describes the flags that span one dimension: `rows`, with that dimension of size 1."""
     shape = tuple(1 if dim == rows.columns[span] else n for dim, n in enumerate(rows.shape))
     return dataclasses.replace(rows, shape=shape, length=math.prod(shape[d] for d in rows.columns))

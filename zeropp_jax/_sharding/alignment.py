@@ -7,12 +7,13 @@ import jax
 from pallas_kernels._internal import ALIGNMENT, pad_to
 
 
-def send(
+def send_aligned(
     collective: Callable[[jax.Array], jax.Array], wire: jax.Array, parts: int = 1
 ) -> jax.Array:
-    """`collective(wire)`, in which each peer gets one of `parts` and a multiple of 16 bytes.
+    """Runs `collective(wire)`, so that each of the `parts` of `wire` is a multiple of 16 bytes.
 
-    Packed rows have such a size already. Others are padded on their last axis, if they need it.
+    Quantized rows have such a size already. Others are padded on their last axis if they need it,
+    and the padding is cut from the result.
     """
     if wire.size * wire.dtype.itemsize // parts % ALIGNMENT == 0:
         return collective(wire)

@@ -1,4 +1,4 @@
-"""How one leaf is split over devices, and the reshapes between a whole leaf and its pieces."""
+"""Describes how one leaf is sharded, and where each of its shards lies in the whole leaf."""
 
 import dataclasses
 import math
@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from pallas_kernels._internal import Rows, pad_to
-from zeropp_jax._sharding.alignment import send
+from zeropp_jax._sharding.alignment import send_aligned
 from zeropp_jax._sharding.mesh_info import Axes, MeshInfo, spec_of
 
 
@@ -18,8 +18,8 @@ from zeropp_jax._sharding.mesh_info import Axes, MeshInfo, spec_of
 class Layout:
     """A leaf's shape, and the dimensions that are split inside a node and across nodes.
 
-    On the wire a shard is flat, but each layer of a stack stays a row of its own. A layer can then
-    be taken from a stack that is already encoded.
+    A shard is communicated as one flat *row*. If the leaf stacks layers, each layer is a row of its
+    own, so that one layer can be taken from a stack that is already encoded.
 
     Attributes:
       mesh_info: The devices.
@@ -27,9 +27,10 @@ class Layout:
       user_spec: For each dimension, the user's own axes that split it.
       local_dim: The dimension split inside a node, or `None` if all its devices hold the same.
       node_dim: The same across nodes. If it equals `local_dim`, the node is the minor index, so
-        that neither gather has to reorder anything.
+        that neither all-gather has to reorder anything.
       stack: The dimensions that number layers, ascending.
-      lined_up: Whether `node_dim` numbered layers, and all of those have since been gathered.
+      lined_up: Whether the nodes did split a dimension that numbers layers, which has since been
+        all-gathered. `node_dim` is then `None`, but each node still sums only its own layers.
     """
 
     mesh_info: MeshInfo
@@ -61,18 +62,20 @@ class Layout:
 
     @property
     def copies(self) -> tuple[int, int]:
+        """The number of devices that hold the same shard, inside a node and across nodes."""
         inside, across = self.copy_axes
         return self.mesh_info.count(inside), self.mesh_info.count(across)
 
     @property
     def replicated_user_axes(self) -> Axes:
-        """The user's axes that leave this leaf whole. Devices along them divide up its hops."""
+        """The user's axes that replicate the leaf. Each device along them sends a slice of it."""
         return tuple(
             a for a in self.mesh_info.user_axes if not any(a in axes for axes in self.user_spec)
         )
 
     @property
     def shard_shape(self) -> tuple[int, ...]:
+        """The shape of what one device holds of the master."""
         shape = list(self.shape)
         for dim, parts in zip((self.local_dim, self.node_dim), self.parts, strict=True):
             if dim is not None:
@@ -93,10 +96,7 @@ class Layout:
 
     @property
     def rows(self) -> Rows:
-        """Where `cut` finds its rows, so that a kernel can use them in place.
-
-        With spare axes, these are rows of what `cut` has already copied out.
-        """
+        """The rows that this device sends, as they lie in the result of `to_rows`."""
         if self.replicated_user_axes:
             return Rows.last_axis((*self.parts, *self.rows_shape))
         return self.rows_in_leaf
@@ -115,7 +115,7 @@ class Layout:
 
     @property
     def spec(self) -> PartitionSpec:
-        """The master as a global array."""
+        """The master's sharding."""
         splits = ((self.mesh_info.local, self.local_dim), (self.mesh_info.node, self.node_dim))
         return spec_of(
             [
@@ -126,22 +126,22 @@ class Layout:
 
     @property
     def whole_spec(self) -> PartitionSpec:
-        """The gathered leaf as a global array."""
+        """The all-gathered leaf's sharding, which only the user's axes split."""
         return spec_of(self.user_spec)
 
     def shard(self) -> Self:
-        """The layout of one shard, as a leaf that is not split."""
+        """Returns the layout of one shard, as a leaf that is not split."""
         return dataclasses.replace(self, shape=self.shard_shape, local_dim=None, node_dim=None)
 
     def node_part(self) -> Self:
-        """The layout of one device's part of its node's copy, which only the nodes split."""
+        """Returns the layout of one device's part of its node's copy, split only across nodes."""
         shape = tuple(
             n // self.parts[0] if d == self.local_dim else n for d, n in enumerate(self.shape)
         )
         return dataclasses.replace(self, shape=shape, local_dim=None)
 
     def without(self, dim: int) -> Self:
-        """The layout of one slice along `dim`."""
+        """Returns the layout of one slice along `dim`."""
 
         def moved(d: int | None) -> int | None:
             return None if d is None or d == dim else d - (d > dim)
@@ -155,55 +155,28 @@ class Layout:
             stack=tuple(d - (d > dim) for d in self.stack if d != dim),
         )
 
-    def flatten(self, shards: jax.Array) -> jax.Array:
-        """`(a, b, *shard_shape)` to `(a, b, *rows_shape)`."""
-        shards = jnp.moveaxis(shards, [2 + d for d in self.stack], range(2, 2 + len(self.stack)))
-        rows = shards.reshape(*shards.shape[: 2 + len(self.stack)], -1)
-        if spare := self.replicated_user_axes:
-            size = self.rows_shape[-1]
-            rows = pad_to(rows, size * self.mesh_info.count(spare))
-            rows = lax.dynamic_slice_in_dim(rows, lax.axis_index(spare) * size, size, -1)
-        return rows
+    def to_rows(self, leaf: jax.Array) -> jax.Array:
+        """Returns the array that `self.rows` describes, which a kernel then reads in place.
 
-    def unflatten(self, rows: jax.Array) -> jax.Array:
-        if spare := self.replicated_user_axes:
-            with jax.named_scope("spare_axes"):
-                rows = send(lambda x: lax.all_gather(x, spare, axis=x.ndim - 1), rows)
-            rows = lax.collapse(rows, -2)[..., : math.prod(self._layer_shape)]
-        shards = rows.reshape(*rows.shape[:-1], *self._layer_shape)
-        return jnp.moveaxis(shards, range(2, 2 + len(self.stack)), [2 + d for d in self.stack])
+        That is the leaf itself, unless it has replicated user axes. Then it is a copy of this
+        device's slice of each row.
+        """
+        if not (axes := self.replicated_user_axes):
+            return leaf
+        size = self.rows_shape[-1]
+        rows = pad_to(self.rows_in_leaf.take(leaf), size * self.mesh_info.count(axes))
+        return lax.dynamic_slice_in_dim(rows, lax.axis_index(axes) * size, size, -1)
 
-    def shards(self, whole: jax.Array) -> jax.Array:
-        """The whole leaf as all of its shards: `(*parts, *shard_shape)`."""
-        shards = whole[None, None]
-        for axis, dim in enumerate((self.local_dim, self.node_dim)):
-            if dim is not None:
-                shards = split_dim(shards, 2 + dim, self.parts[axis], into=axis)
-        return shards
-
-    def merge(self, shards: jax.Array) -> jax.Array:
-        """The inverse of `shards`."""
-        for axis, dim in ((1, self.node_dim), (0, self.local_dim)):
-            if dim is not None:
-                shards = merge_dim(shards, axis, into=2 + dim)
-        return shards.reshape(self.shape)
-
-    def cut(self, whole: jax.Array) -> jax.Array:
-        """The whole leaf as all of its flat shards: `(*parts, *rows_shape)`."""
-        return self.flatten(self.shards(whole))
-
-    def join(self, rows: jax.Array) -> jax.Array:
-        """The inverse of `cut`."""
-        return self.merge(self.unflatten(rows))
-
-
-def split_dim(x: jax.Array, dim: int, parts: int, *, into: int) -> jax.Array:
-    """Cuts `dim` into `parts` ranges, and numbers them along the earlier, size-1 axis `into`."""
-    x = x.reshape(*x.shape[:dim], parts, x.shape[dim] // parts, *x.shape[dim + 1 :])
-    return jnp.swapaxes(x, into, dim).squeeze(dim)
+    def from_rows(self, x: jax.Array) -> jax.Array:
+        """Undoes `to_rows`, with an all-gather of the slices along any replicated user axes."""
+        if axes := self.replicated_user_axes:
+            with jax.named_scope("replicated_user_axes"):
+                x = send_aligned(lambda x: lax.all_gather(x, axes, axis=x.ndim - 1), x)
+            x = self.rows_in_leaf.put(lax.collapse(x, -2))
+        return x.reshape(self.shape)
 
 
 def merge_dim(x: jax.Array, axis: int, *, into: int) -> jax.Array:
-    """The inverse of `split_dim`: concatenates the entries of `axis` along dimension `into`."""
+    """Concatenates the entries of `axis` along the later dimension `into`. `axis` keeps size 1."""
     x = jnp.swapaxes(jnp.expand_dims(x, into), axis, into)
     return x.reshape(*x.shape[:into], -1, *x.shape[into + 2 :])
