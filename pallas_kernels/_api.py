@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_kernels import _backend
+from pallas_kernels import _internal
 from pallas_kernels._format import (
     DTYPES,
     Encoded,
@@ -52,7 +52,7 @@ def quantize(
     x = jax.lax.stop_gradient(jnp.asarray(x))
     _check_dtype("x.dtype", x.dtype)
     encoding = Encoding(int(bits), int(block_size), bool(hadamard), implementation=implementation)
-    codes, scales = _backend.quantize(x, rows=Rows.last_axis((x.size,)), encoding=encoding)
+    codes, scales = _internal.quantize(x, rows=Rows.last_axis((x.size,)), encoding=encoding)
     return Quantized(codes, scales, x.shape, encoding.bits, encoding.hadamard)
 
 
@@ -60,10 +60,9 @@ def quantize(
 def dequantize(
     q: Quantized, *, dtype: DTypeLike = jnp.float32, implementation: Implementation | None = None
 ) -> jax.Array:
-    """The array that `q` stands for, in float32, bfloat16 or float16. A stack keeps its axes."""
-    return dequantize_sum(
-        jax.tree.map(lambda x: x[None], q), dtype=dtype, implementation=implementation
-    )
+    """Decodes `q` to float32, bfloat16 or float16. A stack keeps its leading axes."""
+    stack = jax.tree.map(lambda x: x[None], q)
+    return dequantize_sum(stack, dtype=dtype, implementation=implementation)
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "implementation"))
@@ -76,7 +75,7 @@ def dequantize_sum(
     """Decodes a stack of quantized arrays and sums over its first axis in float32."""
     _check_dtype("dtype", dtype)
     terms, rows, encoding = _terms(stack, implementation)
-    total = _backend.dequantize_sum(terms, rows=rows, encoding=encoding, dtype=jnp.dtype(dtype))
+    total = _internal.dequantize_sum(terms, rows=rows, encoding=encoding, dtype=jnp.dtype(dtype))
     return total.reshape((*rows.leading, *stack.shape))
 
 
@@ -90,14 +89,14 @@ def requantize_sum(
     """
     check_format(bits, stack.block_size)
     terms, rows, encoding = _terms(stack, implementation)
-    codes, scales = _backend.requantize_sum(terms, rows=rows, encoding=encoding, bits=int(bits))
+    codes, scales = _internal.requantize_sum(terms, rows=rows, encoding=encoding, bits=int(bits))
     return Quantized(codes, scales, stack.shape, int(bits), stack.hadamard)
 
 
 def _terms(
     stack: Quantized, implementation: Implementation | None
 ) -> tuple[Encoded, Rows, Encoding]:
-    """A stack's arrays, once they are known to fit together: a kernel checks no bounds."""
+    """Checks that a stack's arrays fit together, since kernels check no bounds, and unpacks it."""
     if stack.scales.ndim < 2 or len(stack.scales) == 0:
         raise ValueError(
             f"stack has scales of shape {stack.scales.shape}, so there is nothing to sum over. "

@@ -1,5 +1,6 @@
 """Runs each operation on the back end that the caller names, or on the platform's best one."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -48,30 +49,22 @@ def check_implementation(implementation: object) -> None:
         )
 
 
-def _dispatched(operation: Callable[[Backend], Operation]) -> Operation:
+def dispatched(operation: Callable[[Backend], Operation]) -> Operation:
     """Returns an operation of `Backend`, jitted, which runs where its `encoding` says."""
 
     def run(*operands: Any, **options: Any) -> Any:
-        def on(load: Callable[[], Loaded]) -> Callable[..., Any]:
-            return lambda *operands: operation(load()[0])(*operands, **options)
+        def on_gpu(*operands: Any) -> Any:
+            return operation(_load_mosaic_gpu()[0])(*operands, **options)
 
         name, first = options["encoding"].implementation, jax.tree.leaves(operands)[0]
         check_implementation(name)
-        if first.size and name:
-            _, guard = _BACKENDS[name]()
-            return on(_BACKENDS[name])(*(guard(operands) if guard else operands))
-        if first.size and HAS_MOSAIC_GPU and _may_be_on_gpu(first):
-            return _lowering.kernel_or_xla(on(_load_mosaic_gpu), on(_BACKENDS["xla"]), *operands)
-        return operation(XLA)(*operands, **options)
+        backend, guard = _BACKENDS[name if name and first.size else "xla"]()
+        chosen = functools.partial(operation(backend), **options)
+        if name is None and first.size and HAS_MOSAIC_GPU and _may_be_on_gpu(first):
+            return _lowering.kernel_or_xla(on_gpu, chosen, *operands)
+        return chosen(*(guard(operands) if guard else operands))
 
     return cast(Operation, jax.jit(run, static_argnames=("rows", "encoding", "bits", "dtype")))
-
-
-quantize = _dispatched(lambda backend: backend.quantize)
-dequantize_sum = _dispatched(lambda backend: backend.dequantize_sum)
-requantize_sum = _dispatched(lambda backend: backend.requantize_sum)
-quantize_difference = _dispatched(lambda backend: backend.quantize_difference)
-add_difference = _dispatched(lambda backend: backend.add_difference)
 
 
 def _may_be_on_gpu(x: jax.Array) -> bool:

@@ -15,7 +15,7 @@ LEAST_CAPABILITY = 8, 0  # Ampere.
 
 
 def default_implementation(device: Any) -> Implementation:
-    """The back end that `implementation=None` stands for in a program compiled for `device`.
+    """Returns the back end that `implementation=None` stands for on `device`.
 
     The first call for a kind of GPU builds the kernels, and compares them with XLA on it. If they
     cannot be built, it warns and gives `"xla"`.
@@ -27,7 +27,7 @@ def default_implementation(device: Any) -> Implementation:
 
 
 def obstacle(device: Any) -> str | None:
-    """Why the kernels cannot run on a device, or `None` once they have passed their test."""
+    """Returns why the GPU kernels cannot run on a device, or `None` once they pass their test."""
     if reason := unsupported(device):
         return reason
     if not isinstance(device, jax.Device):  # A description, with nothing to run on.
@@ -39,19 +39,20 @@ def obstacle(device: Any) -> str | None:
 
 
 def unsupported(device: Any) -> str | None:
-    """Why the kernels are not meant for a device, or for this version of JAX."""
+    """Returns why the GPU kernels are not meant for a device or this JAX, or `None`."""
     if not HAS_MOSAIC_GPU:
         return f"it needs JAX 0.11 or later, and this is {jax.__version__}"
     text = getattr(device, "compute_capability", "")  # An AMD card has a name here, as in gfx942.
     major, _, minor = text.partition(".")
     if major.isdecimal() and (int(major), int(minor or 0)) >= LEAST_CAPABILITY:
         return None
-    found = f"{device.device_kind!r}{f' ({text})' * bool(text)}"
+    found = f"{device.device_kind!r} ({text})" if text else repr(device.device_kind)
     return f"it needs an NVIDIA GPU of compute capability 8.0 or more, and this is {found}"
 
 
 @functools.cache
 def _first_use(device: Any) -> str | None:
+    """Tests the kernels on a device. Returns why they cannot be built, and raises if wrong."""
     try:
         # The caller may be tracing, under a mesh or in 64-bit mode. A new thread is not.
         with ThreadPoolExecutor(1) as thread:

@@ -8,7 +8,7 @@ HAS_MOSAIC_GPU = jax.__version_info__ >= (0, 11)
 
 
 def reference_type(*, write: bool) -> Any:
-    """How inline Mosaic GPU code uses a reference. From JAX 0.12, it must not write to an input."""
+    """Declares a reference for inline Mosaic GPU code. From JAX 0.12, inputs are read-only."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     return plgpu.RefType(write=write) if hasattr(plgpu.RefType, "write") else plgpu.RefType()

@@ -60,7 +60,7 @@ class Quantized:
         return math.prod(self.shape)
 
 
-Encoded = tuple[jax.Array, ...]
+Encoded = tuple[jax.Array, ...]  # Codes and scales, or one array that joins them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,9 +68,9 @@ class Encoding:
     """How rows are quantized and stored.
 
     Attributes:
-      bits: As in `Quantized`.
-      block_size: The same.
-      hadamard: The same.
+      bits: Of each code: 2, 4 or 8.
+      block_size: The number of elements that share a scale.
+      hadamard: Whether the Hadamard transform comes before rounding.
       joined: Whether a row is one run of bytes, so that one collective carries it: its codes, its
         scales, and zeros up to a multiple of `ALIGNMENT`. Else it is two arrays, as in `Quantized`.
       room: The bytes after a joined row that are the caller's, a multiple of `ALIGNMENT`. A kernel
@@ -87,22 +87,23 @@ class Encoding:
 
     @property
     def code_bytes(self) -> int:
-        """Of one block."""
+        """The bytes of one block's codes."""
         return self.block_size * self.bits // 8
 
     def blocks(self, length: int) -> int:
+        """Returns the number of blocks in a row of `length` elements."""
         return -(-length // self.block_size)
 
     def blocks_shape(self, rows: Rows) -> tuple[int, ...]:
         return (*rows.leading, self.blocks(rows.length))
 
     def row_bytes(self, length: int) -> int:
-        """Of a joined row."""
+        """Returns the bytes of a joined row of `length` elements, with its padding and room."""
         size = self.blocks(length) * (self.code_bytes + SCALE_BYTES)
         return size + -size % ALIGNMENT + self.room
 
     def types(self, blocks_shape: Sequence[int]) -> list[jax.ShapeDtypeStruct]:
-        """The arrays that hold `(*leading, blocks)` blocks."""
+        """Describes the arrays that hold `(*leading, blocks)` blocks."""
         *leading, blocks = blocks_shape
         if self.joined:
             size = self.row_bytes(blocks * self.block_size)
@@ -145,7 +146,7 @@ def scale_and_inverse(
 
 
 def scale_of_peak(peak: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
-    """The same from each block's largest magnitude."""
+    """Returns each block's scale and its inverse, given the block's largest magnitude."""
     scale = peak * (1 / (2 ** (bits - 1) - 1))
     return scale, 1 / jnp.maximum(scale, _SMALLEST_NORMAL)
 
@@ -160,7 +161,7 @@ def pack(parts: Sequence[jax.Array]) -> jax.Array:
 
 
 def unpack(codes: jax.Array, bits: int) -> list[jax.Array]:
-    """The parts that `pack` took, as whole numbers in float32."""
+    """Undoes `pack`, and returns its parts as whole numbers in float32."""
     codes = codes.astype(jnp.int32)
     parts = [(codes << (32 - end)) >> (32 - bits) for end in range(bits, 8, bits)]
     parts.append(codes if bits == 8 else codes >> (8 - bits))

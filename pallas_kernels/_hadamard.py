@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 POINTS = 32
 # Bit i flips element i first. Else a group's mean would gather in one coefficient, a new outlier.
@@ -23,14 +22,12 @@ def transform(x: jax.Array) -> jax.Array:
 
 
 def inverse(x: jax.Array) -> jax.Array:
+    """Undoes `transform`."""
     return _times(x, _matrix().T)
 
 
 def _times(x: jax.Array, matrix: np.ndarray) -> jax.Array:
-    """The matrix is exact in 16 bits, so `x` needs no wider copy."""
-    return jnp.matmul(
-        x.reshape(-1, POINTS),
-        matrix.astype(x.dtype),
-        precision=lax.Precision.HIGHEST,
-        preferred_element_type=jnp.float32,
-    ).reshape(x.shape)
+    """Multiplies each group by `matrix`, which is exact in 16 bits: `x` needs no wider copy."""
+    groups, matrix = x.reshape(-1, POINTS), matrix.astype(x.dtype)
+    mixed = jnp.matmul(groups, matrix, precision="highest", preferred_element_type=jnp.float32)
+    return mixed.reshape(x.shape)

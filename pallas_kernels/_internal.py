@@ -5,15 +5,15 @@ Unlike the public functions, they check nothing, and use the rows of an array wh
 """
 
 # ruff: noqa: F401
-from pallas_kernels._backend import (
-    add_difference,
-    dequantize_sum,
-    quantize,
-    quantize_difference,
-    requantize_sum,
-)
+from pallas_kernels._backend import dispatched
 from pallas_kernels._cards import obstacle, unsupported
 from pallas_kernels._difference import add_to_base, subtract_base
 from pallas_kernels._format import ALIGNMENT, DTYPES, Encoding
 from pallas_kernels._rows import Cut, Rows, pad_to
 from pallas_kernels._self_test import PEERS, BuildError, mismatches, trials
+
+quantize = dispatched(lambda backend: backend.quantize)
+dequantize_sum = dispatched(lambda backend: backend.dequantize_sum)
+requantize_sum = dispatched(lambda backend: backend.requantize_sum)
+quantize_difference = dispatched(lambda backend: backend.quantize_difference)
+add_difference = dispatched(lambda backend: backend.add_difference)

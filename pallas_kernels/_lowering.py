@@ -1,4 +1,4 @@
-"""Choices that wait until a program is lowered, since only then is its device known."""
+"""Picks or refuses a back end while a program is lowered, since only then is its device known."""
 
 import functools
 from collections.abc import Callable
@@ -14,6 +14,7 @@ Function = Callable[..., Any]
 
 
 def refuse(implementation: str, reason: str) -> NoReturn:
+    """Raises the error for a back end that was asked for by name, and cannot run."""
     raise ValueError(
         f"implementation={implementation!r} cannot run here: {reason}. Use 'xla', or None to "
         "choose by platform."
@@ -21,7 +22,7 @@ def refuse(implementation: str, reason: str) -> NoReturn:
 
 
 def _card(context: mlir.LoweringRuleContext) -> Any | None:
-    """A GPU of the kind that is being compiled for. An export has none."""
+    """Finds a GPU of the kind that is being compiled for. An export has none."""
     backend: Any = context.module_context.backend
     named = jax.sharding.get_abstract_mesh().abstract_device
     cards = [x for x in (backend.devices() if backend else ()) if x.platform == "gpu"]
@@ -30,7 +31,7 @@ def _card(context: mlir.LoweringRuleContext) -> Any | None:
 
 
 def _guard(implementation: str, platform: str, rule: Function, reason: str) -> Function:
-    """An identity that is lowered by `rule` for one platform, and raises for any other."""
+    """Makes an identity that is lowered by `rule` for one platform, and raises for any other."""
     primitive = Primitive(f"{implementation}_guard")
     primitive.def_abstract_eval(lambda x: x)
     batching.defvectorized(primitive)
@@ -52,7 +53,7 @@ needs_tpu = _guard(
 
 
 def kernel_or_xla(kernel: Function, xla: Function, *operands: Any) -> Any:
-    """`kernel(*operands)` on a card that has passed its test, and else `xla(*operands)`.
+    """Runs `kernel(*operands)` on a GPU that has passed its test, and else `xla(*operands)`.
 
     Unlike under `lax.platform_dependent`, `kernel` is not even traced for any other device.
     """

@@ -1,11 +1,12 @@
-"""Mosaic TPU kernels. Arrays are as in the XLA back end.
+"""Mosaic TPU kernels. They are `_interface.BlockKernels`.
 
 A step of the grid handles a tile of consecutive blocks, one to a row, of one term. A sum waits in
 VMEM for its next term, so neither memory nor code grows with their number. The last tile may reach
 past the arrays: rows do not mix, and Pallas drops those that are outside.
+
+Scales lie along the lanes, as `(1, blocks)`. As a column, each would take a whole row of them.
 """
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,114 +23,85 @@ from pallas_kernels._format import Encoded, pack, scale_and_inverse, unpack
 _LANES = 128
 _TILE_ELEMENTS = 2**18  # 1 MiB of float32.
 _ALL = np.int32(0)  # The one tile of an axis. A plain 0 would take 64 bits under `jax_enable_x64`.
+_Write = Callable[[jax.Array], Sequence[jax.Array]]
 
-_Output = tuple[jax.ShapeDtypeStruct, pl.BlockSpec]
+
+def quantize(x: jax.Array, *, bits: int) -> Encoded:
+    return _launch_encoder("quantize", (x.astype(_native(x.dtype))[None],), x.shape[1], bits)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Tiling:
-    """The tiles of `(terms, blocks, ...)` inputs and of `(blocks, ...)` outputs.
+def dequantize_sum(stack: Encoded, *, bits: int, dtype: DTypeLike) -> jax.Array:
+    _, blocks, code_bytes = stack[0].shape
+    out = jax.ShapeDtypeStruct((blocks, code_bytes * 8 // bits), _native(dtype))
+    return _launch("dequantize", stack, out.shape[1], lambda x: [x], [out])[0].astype(dtype)
 
-    Scales lie along the lanes, as `(1, blocks)`. As a column, each would take a whole row of them.
-    """
 
-    terms: int
-    blocks: int
-    block_size: int
-    varying: frozenset[Any]  # The mesh axes along which the inputs vary, inside a `shard_map`.
+def requantize_sum(stack: Encoded, *, bits: int, out_bits: int) -> Encoded:
+    return _launch_encoder("requantize_sum", stack, stack[0].shape[2] * 8 // bits, out_bits)
 
-    @classmethod
-    def of(cls, block_size: int, *inputs: jax.Array) -> "_Tiling":
-        varying = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in inputs))
-        return cls(inputs[0].shape[0], inputs[0].shape[1], block_size, varying)
 
-    @property
-    def height(self) -> int:
-        rows = min(self.blocks, _TILE_ELEMENTS // max(self.block_size, _LANES))
-        return pl.cdiv(rows, _LANES) * _LANES
+def _launch_encoder(name: str, stack: Encoded, block_size: int, bits: int) -> Encoded:
+    """Runs a kernel that encodes the sum of a stack's terms to `bits`."""
 
-    def rows_in(self, width: int) -> pl.BlockSpec:
-        return pl.BlockSpec((None, self.height, width), lambda tile, term: (term, tile, _ALL))
+    def encode(x: jax.Array) -> Encoded:
+        scales, inverse = scale_and_inverse(x, bits)
+        return pack(jnp.split(x * inverse[:, None], 8 // bits, axis=1)), scales[None]
 
-    def scales_in(self) -> pl.BlockSpec:
-        return pl.BlockSpec((None, 1, self.height), lambda tile, term: (term, _ALL, tile))
-
-    def rows_out(self, width: int, dtype: DTypeLike) -> _Output:
-        spec = pl.BlockSpec((self.height, width), lambda tile, _: (tile, _ALL))
-        return self._array((self.blocks, width), dtype), spec
-
-    def encoded_out(self, bits: int) -> list[_Output]:
-        spec = pl.BlockSpec((1, self.height), lambda tile, _: (_ALL, tile))
-        scales = self._array((1, self.blocks), jnp.float32), spec
-        return [self.rows_out(self.block_size * bits // 8, jnp.int8), scales]
-
-    def _array(self, shape: tuple[int, int], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-        varying = jax.sharding.ManualAxisType(varying=self.varying)
-        return jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=varying)
+    blocks = stack[0].shape[1]
+    codes_type = jax.ShapeDtypeStruct((blocks, block_size * bits // 8), jnp.int8)
+    scales_type = jax.ShapeDtypeStruct((1, blocks), jnp.float32)
+    codes, scales = _launch(name, stack, block_size, encode, [codes_type, scales_type])
+    return codes, scales[0]
 
 
 def _launch(
-    name: str,
-    tiling: _Tiling,
-    read: Callable[..., jax.Array],
-    inputs: Sequence[tuple[jax.Array, pl.BlockSpec]],
-    write: Callable[[jax.Array], Sequence[jax.Array]],
-    outputs: Sequence[_Output],
+    name: str, stack: Encoded, block_size: int, write: _Write, outputs: list[jax.ShapeDtypeStruct]
 ) -> Sequence[jax.Array]:
-    """For each tile, sums the float32 terms that `read` makes, and stores `write` of the sum."""
+    """Sums the terms of each tile in float32, and stores what `write` makes of that in `outputs`.
+
+    The stack and the outputs are each either values alone, or codes and then scales.
+    """
+    terms, blocks, width = stack[0].shape
+    height = pl.cdiv(min(blocks, _TILE_ELEMENTS // max(block_size, _LANES)), _LANES) * _LANES
+
+    def read(rows_ref: Any, scales_ref: Any = None) -> jax.Array:
+        if scales_ref is None:
+            return rows_ref[...].astype(jnp.float32)
+        parts = unpack(rows_ref[...], 8 * width // block_size)
+        return jnp.concatenate(parts, axis=1) * scales_ref[...].T
 
     def kernel(in_refs: Any, out_refs: Any, total_ref: Any = None) -> None:
         def finish(total: jax.Array) -> None:
             for ref, result in zip(out_refs, write(total), strict=True):
                 ref[...] = result.astype(ref.dtype)
 
-        def term() -> jax.Array:
-            return read(*(ref[...] for ref in in_refs))
-
         if total_ref is None:
-            return finish(term())
+            return finish(read(*in_refs))
 
         @pl.when(pl.program_id(1) == 0)
         def _() -> None:
             total_ref[...] = jnp.zeros(total_ref.shape, jnp.float32)
 
-        total_ref[...] += term()
-        pl.when(pl.program_id(1) == tiling.terms - 1)(lambda: finish(total_ref[...]))
+        total_ref[...] += read(*in_refs)
+        pl.when(pl.program_id(1) == terms - 1)(lambda: finish(total_ref[...]))
 
-    arrays, in_specs = zip(*inputs, strict=True)
-    shapes, out_specs = zip(*outputs, strict=True)
-    total = pltpu.VMEM((tiling.height, tiling.block_size), jnp.float32)
+    rows_in = pl.BlockSpec((None, height, width), lambda tile, term: (term, tile, _ALL))
+    scales_in = pl.BlockSpec((None, 1, height), lambda tile, term: (term, _ALL, tile))
+    rows_out = pl.BlockSpec((height, outputs[0].shape[1]), lambda tile, _: (tile, _ALL))
+    scales_out = pl.BlockSpec((1, height), lambda tile, _: (_ALL, tile))
+    # Inside a `shard_map`, the outputs vary along the same mesh axes as the inputs.
+    varying = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in stack))
+    manual = jax.sharding.ManualAxisType(varying=varying)
     return pl.pallas_call(
         kernel,
-        out_shape=[shapes],
-        grid=(pl.cdiv(tiling.blocks, tiling.height), tiling.terms),
-        in_specs=[in_specs],
-        out_specs=[out_specs],
-        scratch_shapes=[total] if tiling.terms > 1 else [],
+        out_shape=[[x.update(manual_axis_type=manual) for x in outputs]],
+        grid=(pl.cdiv(blocks, height), terms),
+        in_specs=[[rows_in, scales_in][: len(stack)]],
+        out_specs=[[rows_out, scales_out][: len(outputs)]],
+        scratch_shapes=[pltpu.VMEM((height, block_size), jnp.float32)] if terms > 1 else [],
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
         name=name,
-    )(arrays)[0]
-
-
-def _encode(x: jax.Array, bits: int) -> Encoded:
-    scales, inverse = scale_and_inverse(x, bits)
-    return pack(jnp.split(x * inverse[:, None], 8 // bits, axis=1)), scales[None]
-
-
-def _launch_on_stack(
-    name: str,
-    tiling: _Tiling,
-    stack: Encoded,
-    write: Callable[[jax.Array], Sequence[jax.Array]],
-    outputs: Sequence[_Output],
-) -> Sequence[jax.Array]:
-    def decode(codes: jax.Array, scales: jax.Array) -> jax.Array:
-        bits = 8 * codes.shape[1] // tiling.block_size
-        return jnp.concatenate(unpack(codes, bits), axis=1) * scales.T
-
-    codes, scales = stack
-    inputs = (codes, tiling.rows_in(codes.shape[2])), (scales[:, None], tiling.scales_in())
-    return _launch(name, tiling, decode, inputs, write, outputs)
+    )([stack[0], *(scales[:, None] for scales in stack[1:])])[0]
 
 
 def _native(dtype: DTypeLike) -> DTypeLike:
@@ -137,38 +109,8 @@ def _native(dtype: DTypeLike) -> DTypeLike:
     return jnp.float32 if jnp.dtype(dtype) == jnp.float16 else dtype
 
 
-def quantize(x: jax.Array, *, bits: int) -> Encoded:
-    x = x.astype(_native(x.dtype))[None]
-    tiling = _Tiling.of(x.shape[2], x)
-    codes, scales = _launch(
-        "quantize",
-        tiling,
-        lambda x: x.astype(jnp.float32),
-        [(x, tiling.rows_in(tiling.block_size))],
-        lambda x: _encode(x, bits),
-        tiling.encoded_out(bits),
-    )
-    return codes, scales[0]
-
-
-def dequantize_sum(stack: Encoded, *, bits: int, dtype: DTypeLike) -> jax.Array:
-    tiling = _Tiling.of(stack[0].shape[2] * 8 // bits, *stack)
-    outputs = [tiling.rows_out(tiling.block_size, _native(dtype))]
-    (total,) = _launch_on_stack("dequantize", tiling, stack, lambda x: [x], outputs)
-    return total.astype(dtype)
-
-
-def requantize_sum(stack: Encoded, *, bits: int, out_bits: int) -> Encoded:
-    tiling = _Tiling.of(stack[0].shape[2] * 8 // bits, *stack)
-    outputs = tiling.encoded_out(out_bits)
-    codes, scales = _launch_on_stack(
-        "requantize_sum", tiling, stack, lambda x: _encode(x, out_bits), outputs
-    )
-    return codes, scales[0]
-
-
 def is_interpreted() -> bool:
-    """Whether Pallas would interpret a kernel here, as under `force_tpu_interpret_mode`."""
+    """Returns whether Pallas would interpret a kernel here, as in `force_tpu_interpret_mode`."""
 
     def interprets(jaxpr: Any) -> bool:
         here = any(eqn.params.get("interpret") for eqn in jaxpr.eqns)

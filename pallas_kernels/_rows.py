@@ -17,7 +17,7 @@ class Cut:
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """An array as rows of shape `(*leading, length)`.
+    """A view of an array as rows, of shape `(*leading, length)`.
 
     Attributes:
       shape: What the array is reshaped to.
@@ -34,6 +34,7 @@ class Rows:
 
     @classmethod
     def last_axis(cls, shape: tuple[int, ...], room: int = 0) -> Self:
+        """Describes an array whose rows are its last axis, each followed by `room` elements."""
         *leading, length = shape
         return cls((*leading, length + room), tuple(range(len(leading))), length, room)
 
@@ -62,7 +63,7 @@ class Rows:
         return math.prod(axis.pieces for axis in self.axes if isinstance(axis, Cut))
 
     def take(self, x: jax.Array) -> jax.Array:
-        """Copies the rows out of the array."""
+        """Copies the rows out of the array, into the shape `(*leading, length)`."""
         dims, cuts, places = self._grouped()
         outer = [self.shape[dim] for dim in dims]
         rows = x.reshape(self.shape).transpose(*dims, *self.columns)
@@ -71,7 +72,7 @@ class Rows:
         return jnp.moveaxis(rows, range(len(places)), places)
 
     def put(self, rows: jax.Array) -> jax.Array:
-        """The inverse of `take`, which gives `shape`. The rows may be longer than `length`."""
+        """Undoes `take`, and returns an array of `shape`. The rows may be longer than `length`."""
         dims, _, places = self._grouped()
         order = (*dims, *self.columns)
         rows = jnp.moveaxis(rows[..., : self.length], places, range(len(places)))
@@ -80,7 +81,7 @@ class Rows:
         return jnp.moveaxis(rows.reshape([self.shape[d] for d in order]), range(len(order)), order)
 
     def _grouped(self) -> tuple[list[int], list[int], list[int]]:
-        """The axes that are dimensions, the sizes of the cuts, and where all are in `axes`."""
+        """Returns the axes that are dimensions, the cuts' sizes, and their places in `axes`."""
         return (
             [axis for axis in self.axes if not isinstance(axis, Cut)],
             [axis.pieces for axis in self.axes if isinstance(axis, Cut)],
@@ -89,6 +90,7 @@ class Rows:
 
 
 def pad_to(rows: jax.Array, length: int) -> jax.Array:
+    """Pads the last axis with zeros up to `length`."""
     if rows.shape[-1] == length:
         return rows
     return jnp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, length - rows.shape[-1])])

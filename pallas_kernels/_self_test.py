@@ -15,7 +15,7 @@ from pallas_kernels._interface import Backend
 from pallas_kernels._rows import Rows
 
 PEERS = 4
-_TIES = 0.01  # The share of codes that may round the other way, as a GPU's division is approximate.
+_HALFWAY = 0.01  # The share of codes that may round the other way: a GPU divides approximately.
 
 
 class BuildError(Exception):
@@ -47,7 +47,7 @@ class Trial:
         return self.run(kernels, operands)
 
     def moved_bytes(self, *operands: Any) -> int:
-        """What the operation reads and writes. Of a difference's base, that is one row."""
+        """Returns the bytes read and written. Of a difference's base, only one row is read."""
         arrays = jax.tree.leaves((operands, jax.eval_shape(self.on_xla, *operands)))
         unread = 0
         if self.operation == "quantize_difference":
@@ -55,7 +55,7 @@ class Trial:
         return sum(x.size * x.dtype.itemsize for x in arrays) - unread
 
     def comparable(self, out: Any) -> Any:
-        """An array as it is, and an encoded one as its signed codes and its scales."""
+        """Unpacks an encoded result into its signed codes and its scales. Others stay as is."""
         if self.result is None:
             return out
         codes, scales = to_blocks((out[0][None],), *self.result)
@@ -63,7 +63,7 @@ class Trial:
 
 
 def trials(height: int, width: int) -> list[Trial]:
-    """The codecs of a default step, for a `(height, PEERS * width)` weight split by columns."""
+    """Lists the operations of a step, for a `(height, PEERS * width)` weight split by columns."""
     rows = Rows((height, PEERS, width), (1,), height * width)
     shard = Rows.last_axis((rows.length,))
     in_node = Encoding(8, 128, hadamard=True, joined=True)
@@ -106,7 +106,7 @@ def trials(height: int, width: int) -> list[Trial]:
 
 
 def mismatches(device: Any) -> list[str]:
-    """The operations whose kernels are wrong. For a card that is absent they are only compiled.
+    """Returns the operations whose kernels are wrong. For an absent GPU, they are only compiled.
 
     Raises:
       BuildError: If the kernels do not get as far as a result.
@@ -116,7 +116,7 @@ def mismatches(device: Any) -> list[str]:
     x = np.random.default_rng(0).standard_normal(height * PEERS * width, np.float32)
 
     def on_device(f: Callable[..., Any]) -> Any:
-        """In a `shard_map`, since Mosaic chooses its instructions by the mesh's device."""
+        """Jits `f` in a `shard_map`, since Mosaic picks its instructions by the mesh's device."""
         mapped = jax.shard_map(f, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
         return jax.jit(mapped, in_shardings=jax.NamedSharding(mesh, jax.P()))
 
@@ -143,9 +143,9 @@ def mismatches(device: Any) -> list[str]:
 
 
 def _agree(got: Any, want: Any) -> bool:
-    """Whether results differ only as ties and the order of summing allow."""
+    """Returns whether results differ only by halfway cases and by the order of summing."""
     if isinstance(want, tuple):
         levels = np.abs(got[0] - want[0])
-        return bool(levels.max() <= 1 and levels.mean() < _TIES) and _agree(got[1], want[1])
+        return bool(levels.max() <= 1 and levels.mean() < _HALFWAY) and _agree(got[1], want[1])
     eps, got, want = float(jnp.finfo(want.dtype).eps), got.astype(float), want.astype(float)
     return np.allclose(got, want, rtol=2 * eps, atol=1e-5 * np.abs(want).max())

@@ -1,4 +1,4 @@
-"""All that differs between the supported versions of JAX."""
+"""All that differs between the supported versions of JAX. XLA refuses options it does not know."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from jax.interpreters import partial_eval
 
 
 def scan_arity(eqn: core.JaxprEqn) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many after them are carried."""
+    """Returns how many of a scan's operands are constants, and how many after them are carried."""
     if "num_consts" in eqn.params:  # JAX 0.10.
         return eqn.params["num_consts"], eqn.params["num_carry"]
     consts, carry, _ = eqn.params["ft_in"].unpack()
@@ -17,12 +17,12 @@ def scan_arity(eqn: core.JaxprEqn) -> tuple[int, int]:
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, list[Any]]:
-    """A jaxpr and the values of its `constvars`, which JAX 0.10 keeps in a wrapper."""
+    """Returns a jaxpr and the values of its `constvars`, which JAX 0.10 keeps in a wrapper."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
 
 
 def trace(f: Callable[..., Any], *args: Any) -> tuple[core.Jaxpr, list[Any], Any]:
-    """`f`, the constants that it takes before its own arguments, and the shapes that it returns."""
+    """Traces `f`. Returns its jaxpr, the constants that are its first inputs, and its shapes."""
     closed, shapes = jax.make_jaxpr(f, return_shape=True)(*args)
     jaxpr, consts = open_jaxpr(closed)
     if hasattr(partial_eval, "convert_constvars_jaxpr"):
@@ -37,24 +37,27 @@ def trace(f: Callable[..., Any], *args: Any) -> tuple[core.Jaxpr, list[Any], Any
 
 
 def prune(jaxpr: core.Jaxpr, wanted: Sequence[bool]) -> core.Jaxpr:
-    """A jaxpr with only these outputs, and no dead code. It keeps all its inputs."""
+    """Drops the outputs that are not `wanted` from a jaxpr, and its dead code, but no input."""
     return partial_eval.dce_jaxpr(jaxpr, list(wanted), instantiate=True)[0]
 
 
 def register_dce(primitive: core.Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
-    """`rule` takes which results are used, and the equation. Newer versions pass more between."""
+    """Registers a primitive's rule for dead-code elimination.
+
+    `rule` takes which results are used, and the equation. Newer versions of JAX pass more.
+    """
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
 
 def cpu_options() -> dict[str, Any]:
-    """XLA's options that keep it from holding every layer's weights. An unknown one is an error."""
+    """Returns the options that keep XLA's CPU back end from holding all layers' weights at once."""
     if jax.__version_info__ < (0, 11):
         return {"xla_disable_hlo_passes": "cse_barrier_expander"}
     return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 def overlap_options(*, start_early: bool) -> dict[str, Any]:
-    """XLA's options for GPUs that let traffic run beside compute.
+    """Returns XLA's options for GPUs that overlap communication with compute.
 
     Args:
       start_early: Whether a collective starts as soon as it can, and not just in time for a fast
@@ -62,7 +65,7 @@ def overlap_options(*, start_early: bool) -> dict[str, Any]:
     """
     options: dict[str, Any] = {
         "xla_gpu_enable_latency_hiding_scheduler": True,
-        # If a layer's in-node gathers were combined, its first matmul would wait for all of them.
+        # If a layer's in-node all-gathers were combined, its first matmul would wait for all.
         "xla_gpu_all_gather_combine_threshold_bytes": 2**20,
     }
     if jax.__version_info__ < (0, 11):

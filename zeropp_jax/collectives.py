@@ -1,7 +1,11 @@
 """ZeRO++'s collectives, for use inside a `shard_map` of your own.
 
-Each runs over one or two mesh axes: `node_axis`, and one inside the node. Data enters a node once,
-and sums are in float32.
+Each runs in two hops over one or two mesh axes: `node_axis`, and one inside the node. Data enters a
+node once, and sums are in float32.
+
+Codecs are named as for `Zero`: a `Codec`, its bits (8, 4 or 2), `True` for the usual one, and
+`False` or `None` for no quantization. Gradients also take a pair of those, for the hop inside a
+node and the one across nodes, or the name of a recipe: `"hadamard"` or `"paper"`.
 
 Example:
   >>> import jax, jax.numpy as jnp, zeropp_jax as zpp
@@ -15,7 +19,6 @@ Example:
   True
 """
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -24,9 +27,9 @@ import optax
 from jax import lax
 from jax.typing import DTypeLike
 
+from zeropp_jax import _checks
 from zeropp_jax._comm import zero_flags
-from zeropp_jax._comm.codec import Codec, CodecLike, CodecPair, GradientCodecsLike, weight_codec
-from zeropp_jax._comm.codec import gradient_codecs as codec_pair
+from zeropp_jax._comm.codec import CodecLike, GradientCodecsLike, gradient_codecs, weight_codec
 from zeropp_jax._comm.hops import encode_shard, gather, reduce
 from zeropp_jax._comm.route import Level, Route, make_route
 from zeropp_jax._sharding.layout import Layout
@@ -47,22 +50,23 @@ def all_gather(
     gradient_codecs: GradientCodecsLike = "hadamard",
     dtype: DTypeLike | None = None,
 ) -> jax.Array:
-    """As `lax.all_gather(x, axis_name, axis=axis, tiled=True)`, with qwZ, and qgZ backward.
+    """All-gathers quantized shards (qwZ), and reduce-scatters their gradient quantized too (qgZ).
+
+    Without codecs, this is `lax.all_gather(x, axis_name, axis=axis, tiled=True)`.
 
     Args:
       x: This device's shard.
       axis_name: The mesh axes, in the order in which they split the array.
       axis: The dimension that they split.
       node_axis: The one of them that runs across nodes.
-      codec: What the shards travel in. `None` sends them in `dtype`.
+      codec: How the shards are quantized. Without one, they are sent in `dtype`.
       gradient_codecs: The `codecs` of `reduce_scatter`, which is this function's transpose.
-      dtype: The result's, by default that of `x`.
+      dtype: The result's dtype, by default that of `x`.
     """
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
-        raise ValueError(f"dtype={dtype!r} is not valid: use a floating-point dtype or None.")
-    axes, x, axis = _axes(axis_name), _floats(x), _dimension(x, axis)
-    pair = codec_pair("gradient_codecs", gradient_codecs)
-    route = _route(axes, node_axis, x, axis, dtype or x.dtype, weight_codec("codec", codec), pair)
+        raise _checks.invalid("dtype", dtype, "a floating-point dtype or None")
+    mesh_info, x, axis = _mesh_info(axis_name, node_axis), _floats(x), _dimension(x, axis)
+    route = _route(mesh_info, x, axis, dtype or x.dtype, codec, "gradient_codecs", gradient_codecs)
     shard_dtype = x.dtype
 
     @jax.custom_vjp
@@ -74,7 +78,7 @@ def all_gather(
         lambda x: (whole(x), None),
         lambda _, gradient: (_scatter(gradient, route, axis).astype(shard_dtype),),
     )
-    return whole(_varying(x, axes))
+    return whole(_varying(x, mesh_info))
 
 
 def reduce_scatter(
@@ -85,28 +89,26 @@ def reduce_scatter(
     node_axis: str = "node",
     codecs: GradientCodecsLike = "hadamard",
 ) -> jax.Array:
-    """As `lax.psum_scatter(x, axis_name, scatter_dimension=axis, tiled=True)`, with qgZ.
+    """Reduce-scatters gradients, quantized (qgZ). It has no derivative itself.
 
-    It is for gradients, and has no derivative itself.
+    Without codecs, this is `lax.psum_scatter(x, axis_name, scatter_dimension=axis, tiled=True)`.
 
     Args:
       x: This device's term of the sum.
       axis_name: The mesh axes, in the order in which they split the result.
       axis: The dimension that they split.
       node_axis: The one of them that runs across nodes.
-      codecs: What the terms travel in, inside a node and across nodes, where `None` keeps their
-        dtype; or the name of a recipe, as for `Zero`.
+      codecs: How the terms are quantized. A hop without a codec sends them in their own dtype.
     """
-    axes, x, axis = _axes(axis_name), _floats(x), _dimension(x, axis)
-    devices = _mesh_info(axes, node_axis).size
-    if x.shape[axis] % devices:
+    mesh_info, x, axis = _mesh_info(axis_name, node_axis), _floats(x), _dimension(x, axis)
+    if x.shape[axis] % mesh_info.size:
         raise ValueError(
-            f"x has the shape {x.shape}, so {devices} devices cannot share axis={axis} equally: "
-            "pad it, or choose another."
+            f"x has the shape {x.shape}, so {mesh_info.size} devices cannot share axis={axis} "
+            "equally: pad it, or choose another."
         )
-    shape = (*x.shape[:axis], x.shape[axis] // devices, *x.shape[axis + 1 :])
-    pair = codec_pair("codecs", codecs)
-    route = _route(axes, node_axis, jax.ShapeDtypeStruct(shape, x.dtype), axis, x.dtype, None, pair)
+    shape = (*x.shape[:axis], x.shape[axis] // mesh_info.size, *x.shape[axis + 1 :])
+    like = jax.ShapeDtypeStruct(shape, x.dtype)
+    route = _route(mesh_info, like, axis, x.dtype, None, "codecs", codecs)
 
     @jax.custom_jvp
     def shard(x: jax.Array) -> jax.Array:
@@ -116,7 +118,7 @@ def reduce_scatter(
     def refuse(*_: Any) -> Any:
         raise ValueError("reduce_scatter has no derivative: use lax.psum_scatter for activations.")
 
-    return shard(_varying(x, axes))
+    return shard(_varying(x, mesh_info))
 
 
 def reduce_gradients(
@@ -126,7 +128,9 @@ def reduce_gradients(
     codecs: GradientCodecsLike = "hadamard",
     min_size: int = 2**14,
 ) -> optax.GradientTransformation:
-    """A first link for `optax.chain`, in place of `lax.pmean` of each device's gradients.
+    """Averages the devices' gradients, as the first link of an `optax.chain`.
+
+    It replaces `lax.pmean` in data-parallel training.
 
     Each device sums one piece with qgZ, and shares it as int8, so that all get the same mean.
 
@@ -136,35 +140,31 @@ def reduce_gradients(
       codecs: As for `reduce_scatter`.
       min_size: A leaf with fewer elements is not quantized.
     """
-    axes, pair = _axes(axis_name), codec_pair("codecs", codecs)
+    pair, min_size = gradient_codecs("codecs", codecs), _checks.integer("min_size", min_size)
 
     def mean(x: jax.Array) -> jax.Array:
-        mesh_info = _mesh_info(axes, node_axis)
-        if _lacking(_floats(x), axes):
+        mesh_info = _mesh_info(axis_name, node_axis)
+        axes, layout = mesh_info.mesh.axis_names, Layout(mesh_info, x.shape, ((),) * x.ndim)
+        if summed := _invariant_axes(_floats(x), axes):
             raise ValueError(
-                f"reduce_gradients got gradients that are the same along {_lacking(x, axes)}, so "
-                "autodiff has summed them already, uncompressed. Differentiate with respect to "
+                f"reduce_gradients got gradients that are the same along {summed}, so autodiff "
+                "has summed them already, uncompressed. Differentiate with respect to "
                 f"jax.lax.pcast(params, {axes}, to='varying')."
             )
-        layout = Layout(mesh_info, x.shape, ((),) * x.ndim)
-        route = make_route(
-            layout, x.dtype, x.dtype, None, pair if x.size >= min_size else (None, None)
-        ).with_flags(zero_flags.rows_and_columns(x.shape))
+        used = pair if x.size >= min_size else (None, None)
+        route = make_route(layout, x.dtype, x.dtype, None, used)
+        route = route.with_flags(zero_flags.rows_and_columns(x.shape))
         total = _sum(x, route) if x.size else jnp.zeros(x.shape)
-        # A hop with no peers has not told the type checker that all agree.
-        total = lax.psum(
-            total, [a for a in jax.typeof(total).manual_axis_type.varying if a in axes]
-        )
-        return (total / mesh_info.size).astype(x.dtype)
+        # After a hop with no peers, `check_vma` does not know yet that all devices agree.
+        varying = jax.typeof(total).manual_axis_type.varying
+        return (lax.psum(total, [a for a in axes if a in varying]) / mesh_info.size).astype(x.dtype)
 
     return optax.stateless(lambda updates, _: jax.tree.map(mean, updates))
 
 
-def _axes(axis_name: str | Axes) -> Axes:
-    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
-
-
-def _mesh_info(axes: Axes, node_axis: str) -> MeshInfo:
+def _mesh_info(axis_name: str | Axes, node_axis: str) -> MeshInfo:
+    """Describes these axes of the enclosing `shard_map` as a mesh of their own."""
+    axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     enclosing = jax.sharding.get_abstract_mesh()
     manual = enclosing.manual_axes
     inside = [axis for axis in axes if axis != node_axis]
@@ -183,32 +183,27 @@ def _mesh_info(axes: Axes, node_axis: str) -> MeshInfo:
 
 
 def _route(
-    axes: Axes,
-    node_axis: str,
-    shard: Any,
-    axis: int,
-    dtype: DTypeLike,
-    codec: Codec | None,
-    codecs: CodecPair,
+    mesh_info: MeshInfo, shard: Any, axis: int, dtype: DTypeLike, codec: Any, name: str, codecs: Any
 ) -> Route:
-    """For all shards on two leading dimensions, in the order of `axes`."""
-    mesh_info = _mesh_info(axes, node_axis)
-    sizes = [*(mesh_info.count([axis]) for axis in axes), 1][:2]
-    dims = {axis: dim for dim, axis in enumerate(axes) if sizes[dim] > 1}
-    layout = Layout(mesh_info, (*sizes, *shard.shape), ((),) * (2 + shard.ndim))
-    layout = dataclasses.replace(
-        layout, local_dim=dims.get(mesh_info.local or ""), node_dim=dims.get(mesh_info.node or "")
-    )
+    """Makes the route of a leaf that stacks all devices' shards on two leading dimensions.
+
+    `codec` and `codecs` are as the user gave them, and `name` is the argument that had `codecs`.
+    """
+    sizes = (*mesh_info.mesh.axis_sizes, 1)[:2]
+    dims = {a: dim for dim, a in enumerate(mesh_info.mesh.axis_names) if sizes[dim] > 1}
+    shape, split = (*sizes, *shard.shape), (dims.get(mesh_info.local), dims.get(mesh_info.node))
+    layout = Layout(mesh_info, shape, ((),) * len(shape), *split)
     whole = [n * mesh_info.size if dim == axis else n for dim, n in enumerate(shard.shape)]
     spans = tuple(2 + dim for dim in zero_flags.rows_and_columns(whole))
-    return make_route(layout, shard.dtype, jnp.dtype(dtype), codec, codecs).with_flags(spans)
+    codec, pair = weight_codec("codec", codec), gradient_codecs(name, codecs)
+    return make_route(layout, shard.dtype, jnp.dtype(dtype), codec, pair).with_flags(spans)
 
 
 def _scatter(x: jax.Array, route: Route, axis: int) -> jax.Array:
+    """Sums `x` over the devices, and returns this one's shard of `axis`."""
     shape = route.layout.shape
     parts = x.reshape(*shape[2 : 2 + axis], *shape[:2], *shape[2 + axis :])
-    parts = jnp.moveaxis(parts, (axis, axis + 1), (0, 1))
-    return _sum(parts, route)[0, 0]
+    return _sum(jnp.moveaxis(parts, (axis, axis + 1), (0, 1)), route)[0, 0]
 
 
 def _sum(x: jax.Array, route: Route) -> jax.Array:
@@ -223,16 +218,16 @@ def _floats(x: Any) -> jax.Array:
 
 
 def _dimension(x: Any, axis: int) -> int:
-    if type(axis) is not int or not -jnp.ndim(x) <= axis < jnp.ndim(x):
+    if not _checks.is_integer(axis) or not -jnp.ndim(x) <= axis < jnp.ndim(x):
         raise ValueError(f"axis={axis!r} is not a dimension of an array of shape {jnp.shape(x)}.")
-    return axis % jnp.ndim(x)
+    return int(axis) % jnp.ndim(x)
 
 
-def _lacking(x: jax.Array, axes: Axes) -> Axes:
-    """The axes along which `shard_map`'s `check_vma` knows `x` to be the same."""
+def _invariant_axes(x: jax.Array, axes: Axes) -> Axes:
+    """Returns the axes along which `shard_map`'s `check_vma` knows `x` to be the same."""
     checked = jax.typeof(lax.axis_index(axes)).manual_axis_type.varying
     return tuple(a for a in axes if a in checked - jax.typeof(x).manual_axis_type.varying)
 
 
-def _varying(x: jax.Array, axes: Axes) -> jax.Array:
-    return lax.pcast(x, _lacking(x, axes), to="varying")
+def _varying(x: jax.Array, mesh_info: MeshInfo) -> jax.Array:
+    return lax.pcast(x, _invariant_axes(x, mesh_info.mesh.axis_names), to="varying")

@@ -92,7 +92,7 @@ def _encode(place: Place, x: jax.Array, codes: Codes) -> None:
 
 
 def _decode(place: Place, codes: Codes, terms: int) -> jax.Array:
-    """The sum of a stack's terms."""
+    """Decodes a stack's terms and sums them, loading several at a time."""
     tile, encoding = place.tile, codes.encoding
 
     def add(total: Any, first: Any, count: int) -> Any:
@@ -101,20 +101,20 @@ def _decode(place: Place, codes: Codes, terms: int) -> jax.Array:
             total = term if total is None else total + term
         return total
 
-    def turn(i: jax.Array, total: jax.Array) -> jax.Array:
+    def add_batch(i: jax.Array, total: jax.Array) -> jax.Array:
         return add(total, head + i.astype(place.row.dtype) * batch, batch)
 
     batch = max(1, _TERMS * _ELEMENTS // max(tile.elements, _ELEMENTS))
-    turns = (terms - 1) // batch
-    head = terms - turns * batch
+    iterations = (terms - 1) // batch
+    head = terms - iterations * batch
     total = add(None, 0, head)
-    if turns:
-        total = lax.fori_loop(jnp.int32(0), jnp.int32(turns), turn, total)
+    if iterations:
+        total = lax.fori_loop(jnp.int32(0), jnp.int32(iterations), add_batch, total)
     return tile.inverse(total) if encoding.hadamard else total
 
 
 def _tile(rows: Rows, encoding: Encoding, *dtypes: DTypeLike, terms: int = 1) -> Tile:
-    """A thread's consecutive elements are one access, but no fewer than fill a word of codes."""
+    """Picks a tile whose vectors are one access wide, but fill at least a word of codes."""
     widest = _ACCESS_BYTES // max(jnp.dtype(dtype).itemsize for dtype in dtypes)
     width = widest if is_lone(rows) else math.gcd(widest, alignment(rows))
     vector = max(width, WORD_BYTES)
@@ -123,7 +123,7 @@ def _tile(rows: Rows, encoding: Encoding, *dtypes: DTypeLike, terms: int = 1) ->
 
 
 def _elements(accesses: int) -> int:
-    """A thread holds fewer if each vector takes many accesses: those need its registers."""
+    """Returns a thread's elements: fewer if a vector takes many accesses, which need registers."""
     return _ELEMENTS if accesses < 4 else _ELEMENTS // 2
 
 
@@ -137,8 +137,8 @@ def _launch(
 ) -> tuple[jax.Array, ...]:
     """Runs `kernel` on each tile of `(*leading, blocks)`, with flat inputs and outputs."""
     programs = pl.cdiv(math.prod(blocks), tile.height)
-    reach = max(programs * tile.height * tile.block_size, *(x.size for x in (*inputs, *outputs)))
-    is_huge = reach >= 2**31
+    largest = max(programs * tile.height * tile.block_size, *(x.size for x in (*inputs, *outputs)))
+    is_huge = largest >= 2**31
 
     def body(*refs: Any) -> None:
         with jax.enable_x64() if is_huge else contextlib.nullcontext():

@@ -45,6 +45,7 @@ class Place:
 
     @classmethod
     def of(cls, tile: Tile, shape: tuple[int, int], program: jax.Array) -> Self:
+        """Works out which blocks the calling thread has, in the program with this number."""
         (rows, blocks), exists = shape, None
         own = lax.div(threads.thread_index(), np.uint32(tile.lanes)).astype(program.dtype)
         own = _spread(own, np.arange(0, tile.height, tile.height // tile.blocks))
@@ -59,12 +60,12 @@ class Place:
         return cls(tile, shape, program, zeros if rows == 1 else row, block, exists)
 
     def columns(self, runs: int, width: int) -> np.ndarray:
-        """The starts of a thread's accesses in a block of `runs`, from the first of them."""
+        """Returns the starts of a thread's accesses in a block of `runs`, from its first one."""
         step = self.tile.lanes * self.tile.vector
         return np.add.outer(np.arange(runs) * step, np.arange(0, self.tile.vector, width)).ravel()
 
     def first(self, block_size: int) -> jax.Array:
-        """Where in their rows this thread's shares start, if each block takes `block_size`."""
+        """Returns where this thread's shares start in their rows, with blocks of `block_size`."""
         lane = self.tile.lane().astype(self.block.dtype)
         return self.block * block_size + widen(lane * self.tile.vector, self.tile.blocks)
 
@@ -77,7 +78,7 @@ class Values:
     rows: Rows
 
     def load(self, place: Place) -> jax.Array:
-        """Zeros stand for what is past the end of a row."""
+        """Loads this thread's elements, and zeros for those past the end of a row."""
 
         def access(width: int, inside: bool) -> jax.Array:
             starts, mask = self._starts(place, width, inside)
@@ -89,6 +90,7 @@ class Values:
         return self._at_full_width(place, access)
 
     def store(self, place: Place, x: jax.Array) -> None:
+        """Stores this thread's elements, but for those past the end of a row."""
         x = x.astype(self.ref.dtype)
 
         def access(width: int, inside: bool) -> None:
@@ -98,7 +100,7 @@ class Values:
         self._at_full_width(place, access)
 
     def _at_full_width(self, place: Place, access: Callable[[int, bool], Any]) -> Any:
-        """Only the last programs of a lone row need narrow accesses for its ragged end."""
+        """Calls `access` at its widest. Of a lone row, only the ragged end needs less."""
         tile = place.tile
         width = math.gcd(tile.vector, alignment(self.rows))
         whole = self.rows.size // (tile.height * tile.block_size)
@@ -109,7 +111,7 @@ class Values:
         return lax.cond(inside, lambda: access(tile.vector, True), lambda: access(width, False))
 
     def _starts(self, place: Place, width: int, inside: bool) -> tuple[jax.Array, jax.Array | None]:
-        """Each access's offset, and whether it is inside its row, unless all are."""
+        """Returns each access's offset, and whether it is inside its row: `None` if all are."""
         rows, tile, mask = self.rows, place.tile, None
         strides, steps, columns = _dims(rows)
         position = _spread(place.first(tile.block_size), place.columns(tile.runs, width))
@@ -130,6 +132,7 @@ class Codes:
     encoding: Encoding
 
     def load(self, place: Place, term: Any = 0) -> tuple[jax.Array, jax.Array]:
+        """Loads this thread's words of codes and its scales, from one term of a stack."""
         codes, scales = self._starts(place, place.row + term * place.shape[0])
         return (
             threads.load(self.refs[0], *codes, place.tile.word),
@@ -137,6 +140,7 @@ class Codes:
         )
 
     def store(self, place: Place, words: jax.Array, scales: jax.Array) -> None:
+        """Stores this thread's words of codes. The first thread of a block stores its scale."""
         (starts, _), (scale_starts, _) = self._starts(place, place.row)
         threads.store(self.refs[0], starts, words, _both(None, place.exists, starts.shape[1]))
         mask = _both(place.tile.lane() == 0, place.exists, scale_starts.shape[1])
@@ -157,14 +161,14 @@ class Codes:
             threads.store(self.refs[0], starts, zeros, mask)
 
     def _pitch(self, place: Place) -> int:
-        """The bytes from one row's codes to the next's."""
+        """Returns the bytes from one row's codes to the next's."""
         blocks, encoding = place.shape[1], self.encoding
         if encoding.joined:
             return encoding.row_bytes(blocks * encoding.block_size)
         return blocks * encoding.code_bytes
 
     def _starts(self, place: Place, row: jax.Array) -> list[tuple[jax.Array, int]]:
-        """The offsets and the width of the accesses to codes, and of those to scales."""
+        """Returns the offsets and the width of the accesses to codes, and of those to scales."""
         blocks, size, pitch = place.shape[1], self.encoding.code_bytes, self._pitch(place)
         if self.encoding.joined:
             width = math.gcd(SCALE_BYTES, blocks * size)
@@ -178,18 +182,19 @@ class Codes:
 
 
 def is_lone(rows: Rows) -> bool:
+    """Returns whether there is only one row."""
     return math.prod(rows.leading) == 1
 
 
 def alignment(rows: Rows) -> int:
-    """Runs of this many elements are consecutive in memory, aligned, and in one piece."""
+    """Returns the longest run of elements that is always consecutive, aligned and in one piece."""
     strides, steps, (*outer, (size, stride)) = _dims(rows)
     distances = (n for _, n in (*strides, *steps, *outer))
     return math.gcd(size if stride == 1 else 1, rows.room, *distances)
 
 
 def _dims(rows: Rows) -> tuple[Dims, Dims, Dims]:
-    """From a row's number to its offset and to its piece's start; from a position to an offset."""
+    """Maps a row's number to its offset and to its piece's start, and a position to its offset."""
     strides = [math.prod(rows.shape[dim + 1 :]) for dim in range(len(rows.shape))]
     offsets, steps, step = [], [], rows.pieces * rows.length
     for axis, size in zip(rows.axes, rows.leading, strict=True):
@@ -201,7 +206,7 @@ def _dims(rows: Rows) -> tuple[Dims, Dims, Dims]:
 
 
 def _merged(dims: Dims) -> Dims:
-    """The same mapping with the fewest dimensions, since each costs a division."""
+    """Merges neighbouring dimensions where it can, since each costs a division."""
     merged: list[tuple[int, int]] = []
     for size, stride in dims:
         if size > 1:
@@ -224,7 +229,7 @@ def _divmod(x: jax.Array, n: int) -> tuple[jax.Array, jax.Array]:
 
 
 def _spread(x: jax.Array, steps: np.ndarray) -> jax.Array:
-    """Each column plus each of `steps`."""
+    """Adds each of `steps` to each column."""
     all_steps = np.tile(steps, x.shape[1])
     return widen(x, len(all_steps)) + threads.constant(all_steps, x.dtype)
 

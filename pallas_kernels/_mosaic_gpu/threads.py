@@ -26,23 +26,24 @@ THREADS, WARP = 128, 32
 
 
 def is_interpreted() -> bool:
-    """Whether Pallas would interpret a kernel here, as under `force_gpu_interpret_mode`."""
-    return bool(_idle_kernel.trace().jaxpr.effects)  # The interpreter calls back into Python.
+    """Returns whether Pallas would interpret a kernel here, as in `force_gpu_interpret_mode`."""
+    return bool(_empty_kernel.trace().jaxpr.effects)  # The interpreter calls back into Python.
 
 
 @jax.jit
-def _idle_kernel() -> jax.Array:
+def _empty_kernel() -> jax.Array:
     return plgpu.kernel(lambda _: None, out_type=jax.ShapeDtypeStruct((1,), jnp.int32))()
 
 
 def thread_index() -> jax.Array:
+    """Gives each thread its number in the program."""
     if is_interpreted():
         return jnp.arange(THREADS, dtype=jnp.uint32)[:, None]
     return _inline(lambda: _vector([mgpu.thread_idx()]), result=(1, jnp.uint32))
 
 
 def constant(row: ArrayLike, dtype: DTypeLike) -> jax.Array:
-    """The same numbers in every thread."""
+    """Gives every thread the same numbers."""
     numbers = np.ravel(np.asarray(row)).astype(dtype)
     if is_interpreted():  # A kernel may close over scalars only.
         return jnp.tile(jnp.stack(list(numbers)), (THREADS, 1))
@@ -54,7 +55,7 @@ def constant(row: ArrayLike, dtype: DTypeLike) -> jax.Array:
 
 
 def take(x: jax.Array, columns: ArrayLike) -> jax.Array:
-    """`x[:, columns]`. It only renames registers."""
+    """Returns `x[:, columns]`. It only renames registers."""
     chosen = np.ravel(np.asarray(columns)).tolist()
     if chosen == list(range(x.shape[1])):
         return x
@@ -64,7 +65,7 @@ def take(x: jax.Array, columns: ArrayLike) -> jax.Array:
 
 
 def exchange(x: jax.Array, distance: int) -> jax.Array:
-    """Thread `t` gets the float32 row of thread `t ^ distance`, which must be in its warp."""
+    """Gives thread `t` the float32 row of thread `t ^ distance`, which must be in its warp."""
     assert distance < WARP
     if is_interpreted():
         return x[jnp.arange(THREADS) ^ distance]
@@ -76,7 +77,7 @@ def exchange(x: jax.Array, distance: int) -> jax.Array:
 
 
 def and_xor(x: jax.Array, kept: ArrayLike, flipped: ArrayLike) -> jax.Array:
-    """`x & kept ^ flipped` as one instruction. For constants, the compiler would take two."""
+    """Computes `x & kept ^ flipped` in one instruction, where the compiler would take two."""
     masks = constant(kept, x.dtype), constant(flipped, x.dtype)
     if is_interpreted():
         return x & masks[0] ^ masks[1]
@@ -90,7 +91,7 @@ def and_xor(x: jax.Array, kept: ArrayLike, flipped: ArrayLike) -> jax.Array:
 
 
 def load(ref: Any, starts: jax.Array, width: int, dtype: DTypeLike) -> jax.Array:
-    """The `width` elements of a flat array from each of `starts`, with their bytes read as `dtype`.
+    """Loads `width` elements of a flat array from each of `starts`, and views them as `dtype`.
 
     Each start is one access, and must be a multiple of `width`.
     """
@@ -108,7 +109,7 @@ def load(ref: Any, starts: jax.Array, width: int, dtype: DTypeLike) -> jax.Array
 
 
 def store(ref: Any, starts: jax.Array, x: jax.Array, mask: jax.Array | None) -> None:
-    """The inverse of `load`, for those of `starts` where `mask` is true."""
+    """Stores `x` in equal parts at `starts`, but only where `mask` is true."""
     accesses = starts.shape[1]
     size = x.shape[1] * x.dtype.itemsize // accesses
     if is_interpreted():
@@ -131,7 +132,7 @@ def store(ref: Any, starts: jax.Array, x: jax.Array, mask: jax.Array | None) -> 
 
 
 def _positions(ref: Any, starts: jax.Array, width: int) -> jax.Array:
-    """An access that a GPU would refuse as misaligned goes out of bounds."""
+    """Lists the elements of each access. One that a GPU finds misaligned is out of bounds."""
     starts = jnp.where(starts % width == 0, starts, ref.shape[0])
     return (starts[..., None] + jnp.arange(width, dtype=starts.dtype)).reshape(THREADS, -1)
 
@@ -173,7 +174,7 @@ def _elements(row: ir.Value) -> list[ir.Value]:
 
 
 def _words(size: int) -> ir.VectorType:
-    """The type of an access of `size` bytes."""
+    """Returns the type of an access of `size` bytes."""
     word = min(size, 4)
     return ir.VectorType.get((size // word,), ir.IntegerType.get_signless(8 * word))
 

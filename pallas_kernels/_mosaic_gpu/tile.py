@@ -46,7 +46,7 @@ class Tile:
 
     @classmethod
     def of(cls, block_size: int, bits: int, vector: int, elements: int) -> "Tile":
-        """For codes of `bits` or more, with about `elements` in each thread."""
+        """Picks the tile for codes of `bits` or more, with about `elements` in each thread."""
         code_bytes = block_size * bits // 8
         if block_size >= THREADS * elements:
             return cls(block_size, THREADS, min(vector, code_bytes // THREADS), 1)
@@ -60,7 +60,7 @@ class Tile:
 
     @property
     def elements(self) -> int:
-        """Of one thread."""
+        """The elements that one thread holds."""
         return self.blocks * self.runs * self.vector
 
     @property
@@ -74,16 +74,19 @@ class Tile:
         return jnp.dtype(f"uint{8 * min(self.vector, WORD_BYTES)}")
 
     def lane(self) -> jax.Array:
+        """Returns this thread's number among those that share its blocks."""
         return thread_index() & (self.lanes - 1)
 
     def transform(self, x: jax.Array) -> jax.Array:
+        """Applies the Hadamard transform of `_hadamard.transform`, in registers."""
         return self._butterflies(x * self._signs(1 / POINTS))
 
     def inverse(self, x: jax.Array) -> jax.Array:
+        """Undoes `transform`."""
         return self._butterflies(x) * self._signs(1)
 
     def encode(self, x: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
-        """This thread's words of codes, and its blocks' scales."""
+        """Quantizes this thread's elements. Returns its words of codes, and its blocks' scales."""
         scales, inverse = scale_of_peak(self._peaks(x), bits)
         rounded = _bits(x * widen(inverse, self.elements) + ROUNDER)
         # Summing signed codes into a word that starts at half of each one's range never borrows.
@@ -96,7 +99,7 @@ class Tile:
         return words.astype(self.word), scales
 
     def decode(self, words: jax.Array, scales: jax.Array, bits: int) -> jax.Array:
-        """Converting integers is slow, so each code becomes part of a float's mantissa instead."""
+        """Dequantizes words of codes. Converting integers is slow, so each is put in a mantissa."""
         word, shift = self._places(bits)
         upper, shift, half = shift & 16, shift & 15, 1 << (bits - 1)
         exponent = _MANTISSA - shift  # Then the code's lowest bit is worth one.
@@ -106,7 +109,7 @@ class Tile:
         return codes * widen(scales, self.elements)
 
     def _peaks(self, x: jax.Array) -> jax.Array:
-        """Unlike most, this back end's elementwise maximum keeps a NaN."""
+        """Returns each block's largest magnitude. Unlike most, Mosaic's maximum keeps a NaN."""
         peaks = _fold(jnp.maximum, jnp.abs(x), np.arange(self.elements).reshape(self.blocks, -1))
         if self.lanes == THREADS:
             return jnp.maximum(peaks, _float(_bits(peaks).max()))
@@ -115,7 +118,7 @@ class Tile:
         return peaks
 
     def _places(self, bits: int) -> tuple[np.ndarray, np.ndarray]:
-        """For each element of a thread, the word that has its code, and the code's lowest bit."""
+        """Returns for each of a thread's elements the word of its code, and its lowest bit."""
         parts = 8 // bits
         shape = self.blocks, parts, self.runs * self.vector // parts
         block, part, byte = np.indices(shape).reshape(3, -1)
@@ -123,7 +126,7 @@ class Tile:
         return word, 8 * byte + bits * part
 
     def _signs(self, magnitude: float) -> jax.Array:
-        """`magnitude`, with the sign that the transform gives each element."""
+        """Returns `magnitude`, with the sign that the transform gives each element."""
         run, element = np.divmod(np.arange(self.elements), self.vector)
         own = (run * self.lanes * self.vector + element) % POINTS
         flips = np.uint32(_SIGNS) >> (self.lane() * self.vector & (POINTS - 1))
@@ -159,7 +162,7 @@ def _fold(combine: Callable[..., jax.Array], x: jax.Array, groups: np.ndarray) -
 
 
 def _signed(magnitude: float, flips: jax.Array) -> jax.Array:
-    """`magnitude`, negated where the lowest bit of `flips` is set."""
+    """Returns `magnitude`, negated where the lowest bit of `flips` is set."""
     return _float(flips << 31 | np.float32(magnitude).view(np.uint32))
 
 

@@ -20,7 +20,7 @@ import numpy as np
 
 import emulator
 from lib import h100, ptx
-from pallas_kernels import _backend, _internal
+from pallas_kernels import _internal
 
 OPERATIONS = "quantize", "dequantize_sum", "requantize_sum", "quantize_difference", "add_difference"
 FEW = 7  # The length of a dimension that stands for the end of a far longer one.
@@ -81,8 +81,8 @@ def main():
     card, calls = h100.devices(1, 1)[0], collections.Counter()
     lock = threading.Lock()
 
-    def run(operation, *operands, **options):
-        f = functools.partial(getattr(_backend, operation), **options)
+    def run(operation, compiled, *operands, **options):
+        f = functools.partial(compiled, **options)
         if options["encoding"].implementation != "mosaic_gpu":
             calls["xla"] += 1
             return f(*operands)
@@ -106,7 +106,7 @@ def main():
 
     sys.argv.pop(0)
     sys.path.insert(0, os.path.dirname(sys.argv[0]))
-    patched = {name: functools.partial(run, name) for name in OPERATIONS}
+    patched = {name: functools.partial(run, name, getattr(_internal, name)) for name in OPERATIONS}
     with mock.patch.multiple(_internal, **patched):
         runpy.run_path(sys.argv[0], run_name="__main__")
     print(f"Codec calls: {dict(calls)}")

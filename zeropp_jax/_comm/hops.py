@@ -31,17 +31,7 @@ from pallas_kernels._internal import Cut, Rows, pad_to
 from zeropp_jax._comm import zero_flags
 from zeropp_jax._comm.codec import Codec
 from zeropp_jax._comm.route import Level, Route
-from zeropp_jax._comm.wire import (
-    Format,
-    Packed,
-    Plain,
-    between,
-    received_flags,
-    sum_and_recode,
-    unpack_flags,
-    with_end,
-    with_flags,
-)
+from zeropp_jax._comm.wire import Format, Packed, Plain, between, sum_and_recode
 from zeropp_jax._sharding.alignment import send_aligned
 from zeropp_jax._sharding.layout import Layout
 from zeropp_jax._sharding.mesh_info import Axes, MeshInfo
@@ -125,8 +115,9 @@ def encode_node_sum(terms: jax.Array, route: Route, start: Level) -> jax.Array:
     if start == Level.NODE:
         with jax.named_scope("gradients_encode"):
             wire = between(*formats)[1].encode(gradient, route.node_rows)
-            flags = gradient[..., route.piece_size :] != 0
-            return wire if route.spans is None else with_flags(wire, flags, route.cross_node)
+            if route.spans is None:
+                return wire
+            return zero_flags.attach(wire, gradient[..., route.piece_size :] != 0, route.cross_node)
     if _is_noop(route.in_node, route.mesh_info.local_size):
         return _encode_pieces(gradient, route, route.cross_node)[0]
     received = _send_in_node(gradient, route)
@@ -134,7 +125,7 @@ def encode_node_sum(terms: jax.Array, route: Route, start: Level) -> jax.Array:
         wire = sum_and_recode(received, route.piece_size, *formats, route.sum_dtype)
         if route.spans is None:
             return wire
-        return with_end(wire, received_flags(received, route.in_node))
+        return zero_flags.with_end(wire, zero_flags.received(received, route.in_node))
 
 
 @jax.named_scope("gradients_cross_node")
@@ -159,7 +150,7 @@ def sum_received(
     """
     form, pieces, length = form or route.cross_node, 1, route.piece_size
     if route.spans is not None:
-        flagged = _flagged_piece(unpack_flags(received_flags(wire, form), form.flags), route)
+        flagged = _flagged_piece(wire, form, route)
         reach = flagged if reach is None else flagged & reach
 
     @jax.named_scope("gradients_decode")
@@ -242,8 +233,8 @@ def _sum_in_node(wire: jax.Array, route: Route) -> jax.Array:
     total = form.decode_sum(wire, rows, route.sum_dtype)
     if route.spans is None:
         return total
-    flags = unpack_flags(received_flags(wire, form), rows.room)
-    return with_end(total, flags.astype(total.dtype))
+    flags = zero_flags.unpack(zero_flags.received(wire, form), rows.room)
+    return zero_flags.with_end(total, flags.astype(total.dtype))
 
 
 def _is_noop(form: Format, peers: int) -> bool:
@@ -266,7 +257,7 @@ def _encode_pieces(gradient: jax.Array, route: Route, form: Format) -> jax.Array
     """Encodes a whole gradient as a piece for each device: `(local_size, nodes, *stack, bytes)`."""
     wire = form.encode(route.layout.to_rows(gradient), _piece_rows(route))
     if route.spans is not None:
-        wire = with_flags(wire, _piece_flags(gradient, route), form)
+        wire = zero_flags.attach(wire, _piece_flags(gradient, route), form)
     return _by_device(wire)
 
 
@@ -293,8 +284,9 @@ def _piece_flags(gradient: jax.Array, route: Route) -> jax.Array:
 
 
 @jax.named_scope("flags")
-def _flagged_piece(flags: jax.Array, route: Route) -> jax.Array:
-    """Returns which elements of this device's piece its flags keep."""
+def _flagged_piece(wire: jax.Array, form: Format, route: Route) -> jax.Array:
+    """Returns which elements of this device's piece the flags of its received terms keep."""
+    flags = zero_flags.unpack(zero_flags.received(wire, form), form.flags)
     if not route.spans:
         return flags
     layout, shard = route.layout, route.layout.shard()

@@ -1,7 +1,7 @@
 """The two formats in which arrays are communicated: `Plain` numbers, and `Packed` quantized bytes.
 
 Both encode each row (a shard, or one layer of it) by itself, as the last axis of the *wire* array.
-A gradient's row ends in its zero flags: `encode` leaves room for them, and `with_flags` fills it.
+A gradient's row ends in its zero flags: `encode` leaves room, and `zero_flags.attach` fills it.
 """
 
 import dataclasses
@@ -9,8 +9,6 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_kernels import _internal
@@ -37,7 +35,7 @@ class Plain:
     @property
     def room(self) -> int:
         """The bytes of a row's flags."""
-        return self.flags * self.dtype.itemsize if self.scattered else _bit_bytes(self.flags)
+        return self.flags * self.dtype.itemsize if self.scattered else flag_bytes(self.flags)
 
     def row_bytes(self, size: int) -> int:
         """Returns the bytes of an encoded row of `size` numbers, with its flags."""
@@ -77,7 +75,7 @@ class Packed:
     @property
     def room(self) -> int:
         """The bytes of a row's flags."""
-        return _bit_bytes(self.flags)
+        return flag_bytes(self.flags)
 
     @property
     def encoding(self) -> Encoding:
@@ -116,45 +114,6 @@ class Packed:
 Format = Plain | Packed
 
 
-def with_flags(wire: jax.Array, flags: jax.Array, form: Format) -> jax.Array:
-    """Writes each row's boolean flags into the room at its end."""
-    if isinstance(form, Plain) and form.scattered:
-        return with_end(wire, flags.astype(form.dtype))
-    return with_end(wire, _pack_flags(flags))
-
-
-@jax.named_scope("flags")
-def unpack_flags(packed: jax.Array, count: int) -> jax.Array:
-    """Returns the first `count` flags of each row as booleans, given them packed into bits."""
-    shape = (*packed.shape, 8)
-    bits = lax.broadcast_in_dim(packed, shape, range(packed.ndim)) & _bit_values(shape)
-    return lax.collapse(bits != 0, -2)[..., :count]
-
-
-@jax.named_scope("flags")
-def received_flags(wire: jax.Array, form: Format) -> jax.Array:
-    """Returns the flags that any term along the first axis has set, packed into bits."""
-    end = wire[..., -(form.room // wire.dtype.itemsize) :]
-    if isinstance(form, Plain) and form.scattered:
-        return _pack_flags(end.any(0))
-    return lax.reduce_or(end, (0,)).view(jnp.uint8)
-
-
-@jax.named_scope("flags")
-def with_end(rows: jax.Array, end: jax.Array) -> jax.Array:
-    """Overwrites the end of each row with the bytes of `end`.
-
-    A GPU does that in place, after the kernel that wrote the rows. On a CPU the rows come from a
-    concatenation, which XLA merges with this one.
-    """
-    end = end.view(rows.dtype)
-    start = rows.shape[-1] - end.shape[-1]
-    return lax.platform_dependent(
-        cpu=lambda: jnp.concatenate([rows[..., :start], end], axis=-1),
-        default=lambda: lax.dynamic_update_slice_in_dim(rows, end, start, -1),
-    )
-
-
 def payload_bytes(form: Format, size: int) -> int:
     """Returns the bytes that a peer receives for one row of `size` numbers, with all padding."""
     return math.ceil(form.row_bytes(size) / ALIGNMENT) * ALIGNMENT
@@ -188,20 +147,8 @@ def sum_and_recode(
     return target.encode(source.decode_sum(wire, rows, dtype), rows)
 
 
-@jax.named_scope("flags")
-def _pack_flags(flags: jax.Array) -> jax.Array:
-    """Packs each row's boolean flags into bits, from the highest down, and pads to 16 bytes."""
-    size = _bit_bytes(flags.shape[-1])
-    bits = pad_to(flags, 8 * size).reshape(*flags.shape[:-1], size, 8)
-    return lax.reduce_or(bits.astype(jnp.uint8) * _bit_values(bits.shape), (flags.ndim,))
-
-
-def _bit_values(shape: tuple[int, ...]) -> jax.Array:
-    """Spells these out, because `jnp.packbits` computes them, which is slower to compile."""
-    return lax.broadcast_in_dim(np.uint8([128, 64, 32, 16, 8, 4, 2, 1]), shape, [len(shape) - 1])
-
-
-def _bit_bytes(flags: int) -> int:
+def flag_bytes(flags: int) -> int:
+    """Returns the bytes that so many flags take as bits, padded to a multiple of 16."""
     return math.ceil(flags / (8 * ALIGNMENT)) * ALIGNMENT
 
 

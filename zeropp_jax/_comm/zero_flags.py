@@ -14,12 +14,15 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
-from pallas_kernels._internal import Rows
+from pallas_kernels._internal import Rows, pad_to
+from zeropp_jax._comm.wire import Format, Plain, flag_bytes
 from zeropp_jax._sharding.layout import Layout
 
 Spans = tuple[int, ...]  # For each kind of flag, the dimension of a layer that it spans.
-ELEMENTS: Spans = ()  # Each element has a flag of its own, which needs nothing in this file.
+ELEMENTS: Spans = ()  # Each element has a flag of its own.
 
 _SHORTEST_ROW, _SHORTEST_OTHER = 4, 8  # A flag costs one bit for all that it spans.
 
@@ -57,6 +60,57 @@ def flagged(flags: jax.Array, layout: Layout, spans: Spans) -> jax.Array:
     parts = jnp.split(flags, list(itertools.accumulate(x.size for x in kinds[:-1])), axis=-1)
     found = (kind.put(part[None, None]) for kind, part in zip(kinds, parts, strict=True))
     return functools.reduce(jnp.logical_and, found).reshape(layout.shard_shape)
+
+
+@jax.named_scope("flags")
+def attach(wire: jax.Array, flags: jax.Array, form: Format) -> jax.Array:
+    """Writes each row's boolean flags into the room at its end."""
+    if isinstance(form, Plain) and form.scattered:
+        return with_end(wire, flags.astype(form.dtype))
+    return with_end(wire, _pack(flags))
+
+
+@jax.named_scope("flags")
+def received(wire: jax.Array, form: Format) -> jax.Array:
+    """Returns the flags that any term along the first axis has set, packed into bits."""
+    end = wire[..., -(form.room // wire.dtype.itemsize) :]
+    if isinstance(form, Plain) and form.scattered:
+        return _pack(end.any(0))
+    return lax.reduce_or(end, (0,)).view(jnp.uint8)
+
+
+@jax.named_scope("flags")
+def unpack(packed: jax.Array, count: int) -> jax.Array:
+    """Returns the first `count` flags of each row as booleans, given them packed into bits."""
+    shape = (*packed.shape, 8)
+    bits = lax.broadcast_in_dim(packed, shape, range(packed.ndim)) & _bit_values(shape)
+    return lax.collapse(bits != 0, -2)[..., :count]
+
+
+def with_end(rows: jax.Array, end: jax.Array) -> jax.Array:
+    """Overwrites the end of each row with the bytes of `end`.
+
+    A GPU does that in place, after the kernel that wrote the rows. On a CPU the rows come from a
+    concatenation, which XLA merges with this one.
+    """
+    end = end.view(rows.dtype)
+    start = rows.shape[-1] - end.shape[-1]
+    return lax.platform_dependent(
+        cpu=lambda: jnp.concatenate([rows[..., :start], end], axis=-1),
+        default=lambda: lax.dynamic_update_slice_in_dim(rows, end, start, -1),
+    )
+
+
+def _pack(flags: jax.Array) -> jax.Array:
+    """Packs each row's boolean flags into bits, from the highest down, and pads to 16 bytes."""
+    size = flag_bytes(flags.shape[-1])
+    bits = pad_to(flags, 8 * size).reshape(*flags.shape[:-1], size, 8)
+    return lax.reduce_or(bits.astype(jnp.uint8) * _bit_values(bits.shape), (flags.ndim,))
+
+
+def _bit_values(shape: tuple[int, ...]) -> jax.Array:
+    """Spells these out, because `jnp.packbits` computes them, which is slower to compile."""
+    return lax.broadcast_in_dim(np.uint8([128, 64, 32, 16, 8, 4, 2, 1]), shape, [len(shape) - 1])
 
 
 def _of_kind(rows: Rows, span: int) -> Rows:

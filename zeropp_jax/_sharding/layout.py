@@ -53,12 +53,8 @@ class Layout:
     def copy_axes(self) -> tuple[Axes, Axes]:
         """The axes along which devices hold the same shard, inside a node and across nodes."""
         mesh_info, split = self.mesh_info, self.node_dim is not None or self.lined_up
-        return (
-            mesh_info.intra_node_axes if self.local_dim is None else (),
-            tuple(
-                axis for axis in mesh_info.inter_node_axes if not (split and axis == mesh_info.node)
-            ),
-        )
+        across = tuple(x for x in mesh_info.inter_node_axes if not (split and x == mesh_info.node))
+        return mesh_info.intra_node_axes if self.local_dim is None else (), across
 
     @property
     def copies(self) -> tuple[int, int]:
@@ -69,9 +65,7 @@ class Layout:
     @property
     def replicated_user_axes(self) -> Axes:
         """The user's axes that replicate the leaf. Each device along them sends a slice of it."""
-        return tuple(
-            a for a in self.mesh_info.user_axes if not any(a in axes for axes in self.user_spec)
-        )
+        return tuple(x for x in self.mesh_info.user_axes if x not in sum(self.user_spec, ()))
 
     @property
     def shard_shape(self) -> tuple[int, ...]:
@@ -85,14 +79,12 @@ class Layout:
     @property
     def rows_shape(self) -> tuple[int, ...]:
         """The shape of a flat shard: its stack dimensions, then what a device sends of a layer."""
-        size = math.ceil(
-            math.prod(self._layer_shape) / self.mesh_info.count(self.replicated_user_axes)
-        )
+        size = math.ceil(self._layer_size / self.mesh_info.count(self.replicated_user_axes))
         return (*(self.shard_shape[dim] for dim in self.stack), size)
 
     @property
-    def _layer_shape(self) -> tuple[int, ...]:
-        return tuple(n for dim, n in enumerate(self.shard_shape) if dim not in self.stack)
+    def _layer_size(self) -> int:
+        return math.prod(n for dim, n in enumerate(self.shard_shape) if dim not in self.stack)
 
     @property
     def rows(self) -> Rows:
@@ -111,18 +103,16 @@ class Layout:
         order, sizes = sorted(places), (*self.parts, *self.shard_shape)
         axes = (*places[:2], *((dim, 2) for dim in self.stack))
         shape = tuple(sizes[places.index(place)] for place in order)
-        return Rows(shape, tuple(map(order.index, axes)), math.prod(self._layer_shape))
+        return Rows(shape, tuple(map(order.index, axes)), self._layer_size)
 
     @property
     def spec(self) -> PartitionSpec:
         """The master's sharding."""
-        splits = ((self.mesh_info.local, self.local_dim), (self.mesh_info.node, self.node_dim))
-        return spec_of(
-            [
-                (*user_spec, *(axis for axis, d in splits if axis and d == dim))
-                for dim, user_spec in enumerate(self.user_spec)
-            ]
-        )
+        axes, mesh_info = list(self.user_spec), self.mesh_info
+        for axis, dim in (mesh_info.local, self.local_dim), (mesh_info.node, self.node_dim):
+            if axis and dim is not None:
+                axes[dim] += (axis,)
+        return spec_of(axes)
 
     @property
     def whole_spec(self) -> PartitionSpec:
@@ -135,9 +125,7 @@ class Layout:
 
     def node_part(self) -> Self:
         """Returns the layout of one device's part of its node's copy, split only across nodes."""
-        shape = tuple(
-            n // self.parts[0] if d == self.local_dim else n for d, n in enumerate(self.shape)
-        )
+        shape = dataclasses.replace(self, node_dim=None).shard_shape
         return dataclasses.replace(self, shape=shape, local_dim=None)
 
     def without(self, dim: int) -> Self:
