@@ -25,6 +25,3 @@ def add_to_base(base: jax.Array, difference: jax.Array) -> jax.Array:
 def _is_finite(x: jax.Array) -> jax.Array:
     """Mosaic GPU has no `isfinite`."""
     return jnp.abs(x) <= jnp.finfo(x.dtype).max
-
-
-subtract, add = subtract_base, add_to_base

@@ -1,5 +1,7 @@
 """The collectives for a user's own `shard_map`, against `jax.lax`'s and NumPy."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +21,7 @@ from helpers import (
     relative_error,
 )
 from lib import hlo
-from zeropp_jax import collectives
+from zeropp_jax import Codec, collectives
 
 AXES, EXACT = ("node", "local"), (None, None)
 
@@ -110,12 +112,65 @@ def test_the_link_refuses_gradients_that_autodiff_has_summed():
         data_parallel_step(collectives.reduce_gradients(), "2x4", varying=False)(*mlp())
 
 
+def program(f):
+    x = jax.ShapeDtypeStruct((8 * 128, 128), jnp.float32)
+    return per_device(lambda x: f(x), P(AXES), P(AXES)).lower(x).as_text()
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("spelling", "codec"),
+    [(True, Codec(8, 256)), (np.int64(4), Codec(4, 256)), (2, Codec(2, 64)), (False, None)],
+)
+def test_a_weight_codecs_spellings_give_the_same_program(spelling, codec):
+    def gather(codec):
+        return program(lambda x: collectives.all_gather(x, codec=codec))
+
+    assert gather(spelling) == gather(codec) != gather(Codec(8, 32))
+
+
+INT8, INT4 = Codec(8, 128, hadamard=True), Codec(4, 128, hadamard=True)
+
+
+def gradient_of_gather(x, codecs):
+    gather = functools.partial(collectives.all_gather, codec=None, gradient_codecs=codecs)
+    return jax.grad(lambda x: jnp.sin(gather(x)).sum())(x)
+
+
+def scatter(x, codecs):
+    return collectives.reduce_scatter(x, axis=np.int64(1), codecs=codecs)
+
+
+def mean(x, codecs):
+    return collectives.reduce_gradients(codecs=codecs).update(x, optax.EmptyState())[0]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("f", "spelling", "pair"),
+    [
+        (scatter, True, (INT8, INT4)),
+        (scatter, 8, (INT8, INT8)),
+        (scatter, (False, True), (None, INT4)),
+        (gradient_of_gather, [4, None], (INT4, None)),
+        (mean, "paper", (Codec(4, 2048), Codec(4, 2048))),
+    ],
+)
+def test_gradient_codecs_spellings_give_the_same_program(f, spelling, pair):
+    spelled, given, exact = (program(functools.partial(f, codecs=x)) for x in (spelling, pair, EXACT))
+    assert spelled == given != exact
+
+
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("f", "message"),
     [
         (lambda x: collectives.all_gather(x, "data"), "must name axes of an enclosing shard_map"),
         (lambda x: collectives.all_gather(x, node_axis="dcn"), "one axis inside the node"),
         (lambda x: collectives.all_gather(x, axis=2), "axis=2 is not a dimension"),
+        (lambda x: collectives.all_gather(x, axis=True), "axis=True is not a dimension"),
+        (lambda x: collectives.reduce_gradients(min_size=-1), "min_size=-1 is not valid"),
+        (lambda x: collectives.all_gather(x, gradient_codecs=3), "gradient_codecs=3"),
         (lambda x: collectives.all_gather(x, dtype="int8"), "dtype='int8'"),
         (lambda x: collectives.all_gather(x, codec=3), "codec=3"),
         (lambda x: collectives.all_gather(x.astype(int)), "int32 cannot be quantized"),

@@ -30,7 +30,7 @@ def kind(route: Route) -> Hashable | None:
 
 def gather_all(sources: Sequence[jax.Array], routes: Sequence[Route]) -> list[jax.Array]:
     """All-gathers a bucket's leaves, from this device's part of their masters or their copies."""
-    layouts, start = [route.layout for route in routes], routes[0].copy or Level.SHARD
+    layouts, start = [route.layout for route in routes], routes[0].copy_level or Level.SHARD
     bucket = _bucket_route(routes[0], sum(math.prod(x.shard_shape) for x in layouts))
     held = [x.node_part() if start == Level.NODE else x.shard() for x in layouts]
     joined = _concatenate([x.astype(bucket.dtype) for x in sources], held)

@@ -31,6 +31,3 @@ def split(buffers: FlatBuffers, payloads: Sequence[jax.Array]) -> list[jax.Array
         ends = itertools.accumulate(x.shape[-1] for x in payloads if x.dtype.name == name)
         parts[name] = iter(jnp.split(buffer, list(ends)[:-1], axis=-1))
     return [next(parts[x.dtype.name]) for x in payloads]
-
-
-Parcels, send, unpack = FlatBuffers, communicate, split

@@ -294,9 +294,3 @@ def _flagged_piece(wire: jax.Array, form: Format, route: Route) -> jax.Array:
     rows = Rows(shard.rows.shape, (copies, *shard.rows.axes), route.piece_size)
     pieces = rows.take(shard.to_rows(zero_flags.flagged(flags, layout, route.spans)))
     return _own(pieces, sum(layout.copy_axes, ()))[0, 0]
-
-
-leave_node = encode_node_sum
-exchange_across = all_to_all_cross_node
-sum_arrivals = sum_received
-returning = copies_format

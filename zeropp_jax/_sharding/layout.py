@@ -128,6 +128,10 @@ class Layout:
         shape = dataclasses.replace(self, node_dim=None).shard_shape
         return dataclasses.replace(self, shape=shape, local_dim=None)
 
+    def with_layers_gathered(self) -> Self:
+        """Returns the layout after the layers that `node_dim` numbers have been all-gathered."""
+        return dataclasses.replace(self, node_dim=None, lined_up=True)
+
     def without(self, dim: int) -> Self:
         """Returns the layout of one slice along `dim`."""
 
