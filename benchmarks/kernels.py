@@ -23,7 +23,7 @@ from lib import h100, hlo, ptx
 
 SMALL, LARGE = 2**22, 2**28
 PEERS, WIDTH = 8, 2048
-TIES = 0.005  # The share of codes that may round the other way, as a GPU's division is approximate.
+HALFWAY = 0.005  # The share of codes that may round the other way: a GPU divides approximately.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,16 +82,16 @@ def cases(device: Any) -> Iterator[Case]:
 
     for bits in 4, 2:
         move = functools.partial(refresh, bits=bits)
-        yield Case(f"int{bits} differences", move, stepped, slack=TIES)
+        yield Case(f"int{bits} differences", move, stepped, slack=HALFWAY)
 
 
 def agree(got: Any, want: Any, slack: float = 0) -> bool:
-    """Whether results differ only as ties and the order of summing allow."""
+    """Returns whether results differ only by halfway cases and by the order of summing."""
     if isinstance(want, pk.Quantized):
         got, want = (dataclasses.replace(q, hadamard=False) for q in (got, want))
         first, second = (pk.dequantize(q, implementation="xla") for q in (got, want))
         levels = jnp.abs(first - second).reshape(-1, want.block_size) / want.scales[:, None]
-        return bool(levels.max() < 1.01 and (levels > 0.01).mean() < TIES)
+        return bool(levels.max() < 1.01 and (levels > 0.01).mean() < HALFWAY)
     close = jnp.isclose(got, want, rtol=4 * jnp.finfo(want.dtype).eps, atol=1e-4)
     return int((~close).sum()) <= slack * close.size
 

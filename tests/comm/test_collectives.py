@@ -157,7 +157,9 @@ def mean(x, codecs):
     ],
 )
 def test_gradient_codecs_spellings_give_the_same_program(f, spelling, pair):
-    spelled, given, exact = (program(functools.partial(f, codecs=x)) for x in (spelling, pair, EXACT))
+    spelled, given, exact = (
+        program(functools.partial(f, codecs=x)) for x in (spelling, pair, EXACT)
+    )
     assert spelled == given != exact
 
 

@@ -62,6 +62,7 @@ def test_each_peers_payload_is_a_multiple_of_16_bytes(make, overlap, mesh):
     assert [x for x in found if x[2] % 16] == []
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("platform", "want"), [("tpu", "reduce_scatter"), ("gpu", "all_to_all")])
 def test_the_hop_inside_a_node_follows_the_platform(platform, want):
     device = jax.sharding.AbstractDevice("any", None, platform)
@@ -74,7 +75,9 @@ def test_the_hop_inside_a_node_follows_the_platform(platform, want):
         return link.update(gradient, link.init(gradient))[0]
 
     hops = collections.defaultdict(list)
-    for name, axes, _ in payloads(jax.make_jaxpr(f)(jnp.ones((512, 512))).jaxpr):
+    for name, axes, _ in payloads(
+        jax.make_jaxpr(f)(jax.ShapeDtypeStruct((512, 512), jnp.float32)).jaxpr
+    ):
         hops[name].append(axes)
     assert ("local",) in hops[want]
     assert ("node",) in hops["all_to_all"]

@@ -33,7 +33,7 @@ BATCH = {"x": normal((ROWS, HEIGHT), 1, 1), "ids": 2 * _rng.integers(HEIGHT // 2
 
 
 def experts(w, x, ids):
-    """The last is idle, and each of the others has other rows and columns that it never uses."""
+    """The last is unused, and each of the others has rows and columns that it never uses."""
     routes = jax.nn.one_hot(ids % 3, 4)[..., None]
     rows, columns = (np.arange(n) % 4 != np.arange(4)[:, None] for n in w.shape[1:])
     return jnp.einsum("bed,edf->bef", routes * x[:, None] * rows, w) * columns

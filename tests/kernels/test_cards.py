@@ -17,6 +17,7 @@ from pallas_kernels import _cards
 from pallas_kernels._compat import HAS_MOSAIC_GPU
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("kind", "capability", "supported"),
     [

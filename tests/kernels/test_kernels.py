@@ -1,4 +1,4 @@
-"""The front door on the XLA back end, against NumPy."""
+"""The public functions on the XLA back end, against NumPy."""
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,7 @@ def test_round_trip_is_numpys(shape, block_size, dtype, bits):
     want, scales = numpy_round_trip(x, bits, block_size)
     error = np.abs(np.ravel(got) - np.asarray(x, np.float64).ravel())
     assert (error <= 0.5001 * scales).all()
-    assert np.mean(np.abs(np.ravel(got) - want) > 1e-4 * scales) < 0.02  # Ties may go either way.
+    assert np.mean(np.abs(np.ravel(got) - want) > 1e-4 * scales) < 0.02  # Halfway goes either way.
     np.testing.assert_array_equal(pk.dequantize(q, dtype=dtype), got.astype(dtype))
 
 
@@ -146,6 +146,7 @@ def test_it_works_under_vmap_and_in_a_checked_shard_map():
     [
         (dict(bits=3), "bits=3 .* use 2, 4 or 8"),
         (dict(hadamard=True, block_size=16), "hadamard=True .* blocks of 32 or more"),
+        (dict(bits=8.0, block_size=512), "bits=8.0 "),
         (dict(hadamard=32), "hadamard=32 "),
         (dict(block_size=0), "block_size=0 .* power of two from 8 to 4096"),
         (dict(bits=4, block_size=255), "block_size=255"),
@@ -157,6 +158,20 @@ def test_it_works_under_vmap_and_in_a_checked_shard_map():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         pk.quantize(jnp.ones(8), **options)
+
+
+@pytest.mark.quick
+def test_numpys_scalars_name_the_same_format():
+    def traced(bits, block_size, hadamard):
+        def f(x):
+            q = pk.quantize(x, bits=bits, block_size=block_size, hadamard=hadamard)
+            return pk.requantize_sum(jax.tree.map(lambda x: x[None], q), bits=bits)
+
+        jax.clear_caches()  # Equal arguments would share one trace.
+        program = jax.jit(f).trace(np.ones(256, np.float32))
+        return str(program.jaxpr), repr(program.out_info)
+
+    assert traced(np.int64(4), np.int32(128), np.True_) == traced(4, 128, True)
 
 
 def test_bad_arrays_are_refused():

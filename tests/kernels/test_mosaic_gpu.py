@@ -104,8 +104,9 @@ def neighbours(compiled):
         elif kind == "get-tuple-element" and operands[0] in tuples:
             operands = [tuples[operands[0]][int(re.search(r", index=(\d+)", line)[1])]]
         sources = [x for operand in operands for x in inputs[operand]]
-        if "dynamic_update_slice_fusion" in name:  # It writes flags into its largest operand.
-            inputs[name] = [max(sources, key=sizes.get)]
+        if "dynamic_update_slice_fusion" in name:  # It writes flags into the operand of its size.
+            [updated] = (source for source in sources if sizes[source] == sizes[name])
+            inputs[name] = [updated]
         elif kind in ("bitcast", "tuple", "get-tuple-element") or kind.endswith("-done"):
             inputs[name] = sources
         elif kind == "fusion" and "/flags/" in line:

@@ -221,16 +221,16 @@ def named(name):
 
 
 def of_format(block_size, bits):
-    """Over all formats, each operation, dtype and kind of alignment has several turns."""
-    turn = 3 * block_size.bit_length() + BITS.index(bits)
-    encoding = Encoding(bits, block_size, block_size >= 32 and turn % 2 == 0, joined=turn % 7 > 1)
-    rows = Rows((131, 3, 40 + turn % 4), (1,), 131 * (40 + turn % 4))
-    dtype = [jnp.float32, jnp.bfloat16, jnp.float16][turn // 2 % 3]
+    """Over all formats, each operation, dtype and kind of alignment occurs several times."""
+    index = 3 * block_size.bit_length() + BITS.index(bits)
+    encoding = Encoding(bits, block_size, block_size >= 32 and index % 2 == 0, joined=index % 7 > 1)
+    rows = Rows((131, 3, 40 + index % 4), (1,), 131 * (40 + index % 4))
+    dtype = [jnp.float32, jnp.bfloat16, jnp.float16][index // 2 % 3]
     make, *arguments = [
         (quantize, dtype),
         (dequantize_sum, dtype, 9),
         (requantize_sum, 4, 3),
         (quantize_difference, dtype),
         (add_difference, dtype),
-    ][turn % 5]
+    ][index % 5]
     return make(rows, encoding, *arguments)

@@ -206,8 +206,8 @@ class _Machine:
 
     def _bfe(self, modifiers, a, start, count):
         a = self.read(a, modifiers[-1])
-        spare = 8 * a.itemsize - int(count)
-        return a << (spare - int(start)) >> spare
+        above = 8 * a.itemsize - int(count)
+        return a << (above - int(start)) >> above
 
     def _lop3(self, _, a, b, c, table):
         inputs = [self.read(x, "b32") for x in (c, b, a)]
