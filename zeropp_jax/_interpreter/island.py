@@ -40,6 +40,7 @@ class _Signature:
       graph: Computes the operands that are expressions of weights.
       routes: For each input of the graph: its route, or `None` for a constant.
       refetch: Whether to free the gathered weights, and gather them again in the backward pass.
+      is_ragged: Whether it is a ragged product, whose group sizes count the rows of all devices.
     """
 
     mesh_info: MeshInfo
@@ -49,22 +50,16 @@ class _Signature:
     graph: ExpressionGraph
     routes: tuple[Route | None, ...]
     refetch: bool
-
-    @property
-    def is_ragged(self) -> bool:
-        """Whether it is a ragged product, whose group sizes count the rows of all devices."""
-        operation = self.operation
-        return isinstance(operation, Operation) and operation.primitive.name == "ragged_dot_general"
+    is_ragged: bool
 
 
 def run_island(
     mesh_info: MeshInfo, eqn: core.JaxprEqn, action: Action, operands: list[Any], refetch: bool
 ) -> Sequence[jax.Array]:
     """Runs an equation split along the batch, or the user's own `shard_map`, as an island."""
-    operation: Callable[..., Any]
     if isinstance(action, Island):
         rows = shape_of(eqn.outvars[0])[action.result_dim] // mesh_info.size
-        operation = Operation.of(eqn.primitive, eqn.params).resized(action.result_dim, rows)
+        operation: Any = Operation.of(eqn.primitive, eqn.params).resized(action.result_dim, rows)
         in_specs = tuple(map(mesh_info.batch_spec, action.operand_dims))
         out_specs = (mesh_info.batch_spec(action.result_dim),)
     else:
@@ -75,7 +70,8 @@ def run_island(
     values = [x.compute_weight if isinstance(x, ReadyWeight) else x for x in inputs]
     sinks = [x.grad_sink if isinstance(x, ReadyWeight) else None for x in inputs]
     activations = [None if isinstance(x, Expression) else x for x in operands]
-    island = _Signature(mesh_info, operation, in_specs, out_specs, graph, routes, refetch)
+    ragged = eqn.primitive.name == "ragged_dot_general"
+    island = _Signature(mesh_info, operation, in_specs, out_specs, graph, routes, refetch, ragged)
     return _island(island, values, sinks, activations)
 
 

@@ -104,12 +104,10 @@ def kept_in_float32(plan: Plan, leaves: Sequence[Leaf], trace: Trace) -> dict[in
     small = {i for i in casts.widened if leaves[i].array.size < plan.min_shard_size}
     found = {i: leaves[i] for i in small | casts.elementwise}
     shapes = {x.array.shape for x in found.values() if x.role is Role.FROZEN}
-    return {
-        i: _leaf(plan, x, _if_float32(x.copy), keeps_float32=True)
-        for i, x in found.items()
-        if x.array.shape in shapes
-    }
+    return {i: _unrounded(plan, x) for i, x in found.items() if x.array.shape in shapes}
 
 
-def _if_float32(copy: jax.Array | None) -> jax.Array | None:
-    return copy if copy is not None and copy.dtype == jnp.float32 else None
+def _unrounded(plan: Plan, leaf: Leaf) -> Leaf:
+    """Marks a leaf as float32. If its copy is in a narrower dtype, the master is read instead."""
+    copy = leaf.copy if leaf.copy is not None and leaf.copy.dtype == jnp.float32 else None
+    return _leaf(plan, leaf, copy, keeps_float32=True)

@@ -36,16 +36,13 @@ def remat(
       in_loop: `None` outside a scan. `False` for an iteration that is unrolled or runs after the
         loop: there only a barrier keeps XLA from merging the recomputation with the forward pass.
     """
-    shards = [x for x in inputs if isinstance(x, ReadyWeight) and _stays_sharded(x)]
+    hoisted = [x for x in inputs if isinstance(x, ReadyWeight) and x.route.schedule.is_hoisted]
+    shards = [x for x in hoisted if x.route.compute_level == Level.SHARD]
     prevent_cse = in_loop is False or bool(np.any(params["prevent_cse"]))
     if in_loop and shards:
         prevent_cse = False  # The loop keeps the two passes apart.
     policy = params["policy"] and functools.partial(_saves_no_weight, params["policy"])
     return jax.checkpoint(lambda: body(_gather(shards)), policy=policy, prevent_cse=prevent_cse)()
-
-
-def _stays_sharded(weight: ReadyWeight) -> bool:
-    return weight.route.schedule.is_hoisted and weight.route.compute_level == Level.SHARD
 
 
 def _gather(weights: Sequence[ReadyWeight]) -> dict[Weight, Weight]:

@@ -135,7 +135,7 @@ class ReadyWeight(Weight):
         whole = ops.gather_whole(self.route, sliced(self.compute_weight))
         if self.grad_sink is None:
             return whole
-        return _standing_in(whole, mesh_info.constrain(x, self.route.layout.whole_spec))
+        return _with_gradient_of(whole, mesh_info.constrain(x, self.route.layout.whole_spec))
 
     def layers(self, dim: int) -> Weight:
         layers, route, slot = super().layers(dim), self.route, None
@@ -209,9 +209,9 @@ def _to_front(x: jax.Array | None, axis: int) -> jax.Array | None:
 
 
 @jax.custom_vjp
-def _standing_in(value: jax.Array, _: jax.Array) -> jax.Array:
-    """Returns `value`, and passes its gradient to the second argument, which is never computed."""
-    return value
+def _with_gradient_of(x: jax.Array, _: jax.Array) -> jax.Array:
+    """Returns `x`, and passes its gradient to the second argument, which is never computed."""
+    return x
 
 
-_standing_in.defvjp(lambda value, _: (value, None), lambda _, gradient: (None, gradient))
+_with_gradient_of.defvjp(lambda x, _: (x, None), lambda _, gradient: (None, gradient))
