@@ -103,10 +103,6 @@ class Route:
     def with_sink_level(self, level: Level | None) -> Self:
         return dataclasses.replace(self, grad_sink_level=level)
 
-    @property
-    def copy(self) -> Level | None:  # TEMPORARY
-        return self.copy_level
-
     def with_layout(self, layout: Layout) -> Self:
         return dataclasses.replace(self, layout=layout)
 

@@ -187,10 +187,10 @@ def _make_ready(group: Sequence[Any]) -> list[ReadyWeight]:
     routes = tuple(x.route for x in group)
     computes = ops.make_compute_weights(routes, [x.read() for x in group])
     sinks = ops.make_grad_sinks(routes, [x.master for x in group])
-    return list(map(_lined_up, group, computes, sinks))
+    return list(map(_with_layers_in_order, group, computes, sinks))
 
 
-def _lined_up(weight: PendingWeight, compute: jax.Array, sink: Any) -> ReadyWeight:
+def _with_layers_in_order(weight: PendingWeight, compute: jax.Array, sink: Any) -> ReadyWeight:
     """If each node owns some layers of a stack, puts all of them in order, as if on one node."""
     route, layout = weight.route, weight.route.layout
     if layout.node_dim is not None and layout.node_dim in layout.stack:
@@ -200,7 +200,7 @@ def _lined_up(weight: PendingWeight, compute: jax.Array, sink: Any) -> ReadyWeig
         if route.grad_sink_level == Level.NODE:
             sink = sink.reshape(len(sink), layout.parts[1], -1, *sink.shape[2:])
             sink = merge_dim(sink, 1, into=into + 1).squeeze(1)
-        route = route.with_layout(dataclasses.replace(layout, node_dim=None, lined_up=True))
+        route = route.with_layout(layout.with_layers_gathered())
     return ReadyWeight(weight.master, weight.dtype, route, compute, sink)
 
 
