@@ -151,17 +151,17 @@ def scale_of_peak(peak: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
     return scale, 1 / jnp.maximum(scale, _SMALLEST_NORMAL)
 
 
-def pack(parts: Sequence[jax.Array]) -> jax.Array:
-    """Rounds scaled elements into bytes, each of which takes one from every part."""
-    bits = 8 // len(parts)
-    *lower, byte = (lax.bitcast_convert_type(part + ROUNDER, jnp.int32) for part in parts)
+def pack(scaled: jax.Array, bits: int) -> jax.Array:
+    """Rounds scaled blocks to codes. Each byte takes one from each of `8 // bits` column ranges."""
+    rounded = lax.bitcast_convert_type(scaled + ROUNDER, jnp.int32)
+    *lower, byte = jnp.split(rounded, 8 // bits, axis=1)
     for code in reversed(lower):
         byte = (byte << bits) | (code & (2**bits - 1))
     return byte.astype(jnp.int8)
 
 
 def unpack(codes: jax.Array, bits: int) -> list[jax.Array]:
-    """Undoes `pack`, and returns its parts as whole numbers in float32."""
+    """Undoes `pack`, and returns the ranges of columns as whole numbers in float32."""
     codes = codes.astype(jnp.int32)
     parts = [(codes << (32 - end)) >> (32 - bits) for end in range(bits, 8, bits)]
     parts.append(codes if bits == 8 else codes >> (8 - bits))

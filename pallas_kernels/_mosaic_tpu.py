@@ -45,7 +45,7 @@ def _launch_encoder(name: str, stack: Encoded, block_size: int, bits: int) -> En
 
     def encode(x: jax.Array) -> Encoded:
         scales, inverse = scale_and_inverse(x, bits)
-        return pack(jnp.split(x * inverse[:, None], 8 // bits, axis=1)), scales[None]
+        return pack(x * inverse[:, None], bits), scales[None]
 
     blocks = stack[0].shape[1]
     codes_type = jax.ShapeDtypeStruct((blocks, block_size * bits // 8), jnp.int8)

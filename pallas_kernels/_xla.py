@@ -28,7 +28,7 @@ def quantize(x: jax.Array, *, bits: int) -> Encoded:
         cpu=lambda x: scale_and_inverse(x, bits, width),
         default=lambda x: scale_and_inverse(x, bits),
     )
-    return pack(jnp.split(_scaled(x, inverse), 8 // bits, axis=1)), scales
+    return pack(_scaled(x, inverse), bits), scales
 
 
 def dequantize_sum(stack: Encoded, *, bits: int, dtype: DTypeLike) -> jax.Array:

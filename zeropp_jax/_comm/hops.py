@@ -159,7 +159,7 @@ def sum_received(
         total = form.decode_sum(wire, rows, route.sum_dtype)
         if reach is None:
             return total
-        # A NaN stays: on one device a mask does not stop it either.
+        # A NaN stays: on one device a mask does not remove it either.
         reached = rows.put(reach.reshape(*rows.leading, length)) | ~jnp.isfinite(total)
         return lax.select(reached, total, jnp.zeros_like(total))
 
