@@ -154,7 +154,7 @@ def sum_received(
         reach = flagged if reach is None else flagged & reach
 
     @jax.named_scope("gradients_decode")
-    def decode(into: Rows) -> jax.Array:
+    def decode(form: Format, into: Rows) -> jax.Array:
         rows = Rows(into.shape, (Cut(pieces), *into.axes), length)
         total = form.decode_sum(wire, rows, route.sum_dtype)
         if reach is None:
@@ -167,7 +167,7 @@ def sum_received(
     for axes, outward in (across, route.cross_node), (inside, route.in_node):
         if route.mesh_info.count(axes) > 1:
             rows = Rows.last_axis((*route.layout.rows_shape[:-1], pieces * length))
-            piece = decode(rows)
+            piece = decode(form, rows)
             form = copies_format(outward)
             with jax.named_scope("gradients_encode"):
                 wire = form.encode(piece, rows)
@@ -177,7 +177,7 @@ def sum_received(
                 wire, reach = send_aligned(all_gather, wire)[None], None
             pieces, length = route.mesh_info.count(axes), rows.length
     shard = route.layout.shard()
-    return shard.from_rows(decode(shard.rows))
+    return shard.from_rows(decode(form, shard.rows))
 
 
 def copies_format(outward: Format) -> Format:

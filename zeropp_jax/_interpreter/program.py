@@ -17,6 +17,7 @@ from zeropp_jax._interpreter.prefetch_queue import PrefetchQueue
 from zeropp_jax._interpreter.trace import Trace
 from zeropp_jax._interpreter.usage import summarize
 from zeropp_jax._jaxpr import checkify
+from zeropp_jax._plan import Plan
 from zeropp_jax._pytree.tree import batch_dim_of
 from zeropp_jax._sharding.explicit_axes import automatic, is_explicit, typed, untyped
 from zeropp_jax._weights.accumulator import GradAccumulator
@@ -37,12 +38,13 @@ class Program:
     """
 
     def __init__(
-        self, plan: Any, trace: Trace, weights: Any, batch: Any, rest: Any, *old: Any
+        self,
+        plan: Plan,
+        trace: Trace,
+        weights: Sequence[jax.ShapeDtypeStruct],
+        batch: Sequence[Any],
+        rest: Sequence[Any],
     ) -> None:
-        if old:  # TEMPORARY
-            import types
-
-            plan = types.SimpleNamespace(mesh_info=plan, batch_dim=old[0], is_noop=old[1])
         mesh_info, batch_dim = plan.mesh_info, plan.batch_dim
         self._mesh_info, self._dtypes = mesh_info, [weight.dtype for weight in weights]
         self._jaxpr, consts, self._auto = trace.jaxpr, trace.closure, trace.is_auto

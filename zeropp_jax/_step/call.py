@@ -131,11 +131,6 @@ class Call:
         batch, rest = self.microbatch.arguments()
         return self.weight_types(), batch, rest + self.microbatch.extras()
 
-    def program_of(self, trace: Trace) -> Program:
-        """Analyses a trace that takes this call's inputs."""
-        plan = self.plan
-        return Program(plan.mesh_info, trace, *self.input_types(), plan.batch_dim, plan.is_noop)
-
 
 def prepare_call(
     plan: Plan,
@@ -177,7 +172,8 @@ def _analyse(call: Call, trace: Trace, info: OutputInfo) -> Call:
     if _rounds_frozen(call) and (kept := kept_in_float32(call.plan, call.leaves, trace)):
         call = dataclasses.replace(call, leaves=[kept.get(i, x) for i, x in enumerate(call.leaves)])
         trace = Casts(trace, kept).retraced(call.plan.mesh_info, *call.input_types())
-    return dataclasses.replace(call, program=call.program_of(trace), info=info)
+    program = Program(call.plan, trace, *call.input_types())
+    return dataclasses.replace(call, program=program, info=info)
 
 
 def _check_masters_are_not_rounded(call: Call, weight_copy: WeightCopy | None) -> None:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from zeropp_jax._interpreter import Program
 from zeropp_jax._pytree.trainable import Role
 from zeropp_jax._sharding.explicit_axes import automatic, typed, untyped
 from zeropp_jax._step.call import Call, State
@@ -142,7 +143,7 @@ class _MicrobatchLoop:
         self, count: CountingPass, weights: list[Weight], start: Carried, counts: Any
     ) -> list[Any]:
         """Fills in some of `counts`, such as the number of tokens, by a pass over the batch."""
-        program = self._call.program_of(count.trace)
+        program = Program(self._call.plan, count.trace, *self._call.input_types())
 
         def iteration(carried: Carried, microbatch: Any) -> tuple[Carried, dict[int, jax.Array]]:
             batch, rest = self._inputs(carried, microbatch, counts)
