@@ -341,8 +341,9 @@ def test_groups_follow_the_order_of_use_and_not_of_the_tree():
 @pytest.mark.parametrize("width", [128, 8192])
 def test_a_remat_round_more_layers_than_the_budget_holds_is_not_prefetched(width):
     layer = gpt_layer(width)
-    assert groups([layer * 4, layer]) == [0] * 16 + [1] * 4
-    *many, last = prefetched([layer * 5, layer[:1]])
+    assert groups([layer * 5, layer]) == [0] * 20 + [1] * 4
+    assert groups([[(width, width)] * 16] * 2) == [0] * 16 + [1] * 16
+    *many, last = prefetched([layer * 6, layer[:1]])
     reason = "not prefetched: one remat or cond uses too many weights"
     assert {(x.schedule.name, x.prefetch_group, x.reasons) for x in many} == {
         ("HOISTED", None, (reason,))
@@ -360,5 +361,5 @@ def test_a_remat_round_more_layers_than_the_budget_holds_is_not_prefetched(width
         ([1] * 99 + [7] * 9 + [999] * 2, 7),
     ],
 )
-def test_the_budget_is_twelve_typical_leaves(leaf_bytes, typical):
-    assert prefetch_budget(leaf_bytes) == 12 * typical
+def test_the_budget_is_sixteen_typical_leaves(leaf_bytes, typical):
+    assert prefetch_budget(leaf_bytes) == 16 * typical

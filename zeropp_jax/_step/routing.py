@@ -40,8 +40,8 @@ _FLOOR_BY_REUSE = {
     Reuse.EVERY_ITERATION: Level.DEVICE,
     Reuse.IRREGULAR: Level.DEVICE,
 }
-# The prefetch budget, in typical leaves. A transformer's layer has the bytes of about three.
-_BUDGET_LEAVES = 12
+# The prefetch budget and one group, in typical leaves. A transformer's layer has about three.
+_BUDGET_LEAVES, _GROUP_LEAVES = 16, 3
 
 
 def route_leaves(
@@ -182,9 +182,9 @@ def prefetch_budget(leaf_bytes: Sequence[int]) -> int:
 def _group_prefetches(routes: dict[int, Route], usages: Sequence[Usage]) -> dict[int, Route]:
     """Groups the overlapped leaves that no scan takes, in the order of their first use.
 
-    A group is filled up to a quarter of the budget, which is about one layer. The leaves of one
-    operation, such as a `remat` or a `cond`, must be in one group. If they exceed the whole budget,
-    they are not prefetched. The largest does not count, since its use holds all of it anyway.
+    A group is filled up to about one layer. The leaves of one operation, such as a `remat` or a
+    `cond`, must be in one group. If they exceed the budget, they are not prefetched. The largest
+    does not count, since its use holds all of it anyway.
     """
     sizes, operations = {}, collections.defaultdict(list)
     for i, route in routes.items():
@@ -200,7 +200,7 @@ def _group_prefetches(routes: dict[int, Route], usages: Sequence[Usage]) -> dict
                 route = routes[i].because("not prefetched: one remat or cond uses too many weights")
                 grouped[i] = dataclasses.replace(route, schedule=Schedule.HOISTED)
             continue
-        if filled and filled + size > budget / 4:
+        if filled and filled + size > budget * _GROUP_LEAVES / _BUDGET_LEAVES:
             group, filled = group + 1, 0
         filled += size
         grouped |= {i: dataclasses.replace(routes[i], prefetch_group=group) for i in members}
