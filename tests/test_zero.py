@@ -122,6 +122,15 @@ def test_a_plan_is_frozen_and_hashable_and_keeps_its_arguments():
         zero.stage = 2
 
 
+@pytest.mark.quick
+def test_a_subclass_may_add_fields():
+    @dataclasses.dataclass(frozen=True)
+    class Named(zpp.Zero):
+        name: str = ""
+
+    assert Named(mesh_of(), name="run", stage=2).report(mlp_loss, *mlp(layers=1)).stage == 2
+
+
 def options_of(**options):
     return zpp.Zero(mesh_of(), **options).report(mlp_loss, *mlp(layers=1)).options
 

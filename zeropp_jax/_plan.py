@@ -41,6 +41,11 @@ class Memory:
     frozen: set[Name] = dataclasses.field(default_factory=set)
     presumed_trained: set[Name] = dataclasses.field(default_factory=set, compare=False)
 
+    def copy(self) -> "Memory":
+        """Returns the same facts. What either learns from now on, the other does not."""
+        used, described = ({k: dict(v) for k, v in x.items()} for x in (self.used, self.described))
+        return Memory(used, described, set(self.frozen))
+
 
 class Plan:
     """What the package works from. The arguments are `Zero`'s, which documents them.

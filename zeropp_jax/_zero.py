@@ -110,18 +110,19 @@ class Zero:
     replica_axis: str | None = None
     batch_dim: int = 0
     # Fields, so that `dataclasses.replace` hands them on. A DeepSpeed config sets the first.
-    _always_skips: bool = dataclasses.field(default=False, repr=False, compare=False)
+    _always_skips: bool = dataclasses.field(default=False, repr=False)
     _memory: Memory = dataclasses.field(default_factory=Memory, repr=False, hash=False)
 
     def __post_init__(self) -> None:
         for name in ("rules", "quantized_gradients"):
             if isinstance(getattr(self, name), list):  # A plan is hashable.
                 object.__setattr__(self, name, tuple(getattr(self, name)))
+        object.__setattr__(self, "_memory", self._memory.copy())
         peers.connect(self._plan.mesh_info)
 
     @functools.cached_property
     def _plan(self) -> Plan:
-        options = {x.name.lstrip("_"): getattr(self, x.name) for x in dataclasses.fields(self)}
+        options = {x.name.lstrip("_"): getattr(self, x.name) for x in dataclasses.fields(Zero)}
         mesh, node, local, replica = map(options.pop, ("mesh", *AXES))
         check_axes(mesh, node, local, replica)
         return Plan(MeshInfo(mesh, None if node == replica else node, local, replica), **options)

@@ -140,7 +140,8 @@ def reduce_gradients(
       codecs: As for `reduce_scatter`.
       min_size: A leaf with fewer elements is not quantized.
     """
-    pair, min_size = gradient_codecs("codecs", codecs), _checks.integer("min_size", min_size)
+    pair = gradient_codecs("codecs", codecs)
+    _checks.number("min_size", min_size, 0, jnp.inf)
 
     def mean(x: jax.Array) -> jax.Array:
         mesh_info = _mesh_info(axis_name, node_axis)

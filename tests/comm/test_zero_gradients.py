@@ -285,7 +285,7 @@ def test_the_collectives(shape):
         live[1, 2] &= len(shape) == 2
     terms = normal((4, *shape)) * live
     terms[1:, 1] = 0  # One device's term is enough.
-    link = zpp.collectives.reduce_gradients(min_size=0)
+    link = zpp.collectives.reduce_gradients(min_size=1e0)
 
     @jax.jit
     @jax.shard_map(

@@ -52,6 +52,11 @@ FILLED = {
 }
 
 
+def skipping(mesh, **options):
+    """A plan that skips non-finite gradients in any dtype, as one from a config does."""
+    return zpp.Zero(mesh, **options, _always_skips=True)
+
+
 def load(content, **options):
     return zpp.load_deepspeed_config(content, mesh_of(), **options)
 
@@ -89,7 +94,9 @@ def nested(**keys):
 def test_how_a_file_is_written_changes_nothing(tmp_path, data):
     (tmp_path / "ds.json").write_bytes(data)
     config = load(tmp_path / "ds.json")
-    want = zpp.Zero.plus_plus(mesh_of(), compute_dtype=jnp.bfloat16, min_shard_size=15099494)
+    want = zpp.Zero.plus_plus(
+        mesh_of(), compute_dtype=jnp.bfloat16, min_shard_size=15099494, _always_skips=True
+    )
     assert (config.zero, config.microbatches, config.batch_size) == (want, 2, 64)
     assert (config.optimizer, config.learning_rate, config.loss_scale(None)) == (None, None, None)
 
@@ -100,9 +107,9 @@ def test_how_a_file_is_written_changes_nothing(tmp_path, data):
     [
         (
             PLAIN.replace('e": 3', 'e": 3, "stage": 2'),
-            "duplicate key stage, with the values [3, 2]",
+            "duplicate key zero_optimization.stage, with the values [3, 2]",
         ),
-        (PLAIN.replace('"job_name"', '"enabled"'), "duplicate key enabled"),
+        (PLAIN.replace('"job_name"', '"enabled"'), "duplicate key tensorboard.enabled"),
         (PLAIN.replace('"stage": 3,', '"stage" 3,'), "line 7, column 13"),
         (PLAIN + PLAIN, "line 14, column 2. Extra data"),
         (PLAIN + " /* open", "truncated"),
@@ -172,7 +179,7 @@ def test_a_file_that_is_cut_anywhere_is_called_truncated(tmp_path):
 )
 def test_the_plan(content, options):
     zero = load(content, optimizer=optax.sgd(1)).zero
-    assert zero == zpp.Zero(mesh_of(), **(dict(min_shard_size=10**5) | options))
+    assert zero == skipping(mesh_of(), **(dict(min_shard_size=10**5) | options))
 
 
 @pytest.mark.quick
@@ -181,7 +188,7 @@ def test_the_callers_options_win_and_other_axes_get_no_rows():
     options = dict(node_axis="pod", quantized_gradients="paper", rules=rules)
     content = nested(z__stage=3, z__zero_quantized_gradients=True, z__mics_shard_size=2)
     config = zpp.load_deepspeed_config(content | {ROWS: 3}, mesh, **options)
-    assert config.zero == zpp.Zero(mesh, min_shard_size=10**5, replica_axis="pod", **options)
+    assert config.zero == skipping(mesh, min_shard_size=10**5, replica_axis="pod", **options)
     assert config.batch_size == 12
 
 
@@ -239,7 +246,7 @@ def test_any_precision_skips_a_non_finite_gradient_and_keeps_its_state_tree(cont
 def test_numpys_scalars_count_as_pythons():
     content = nested(z__stage=np.int64(2), z__zero_quantized_weights=np.True_) | {PARTS: "auto"}
     config = load(content, auto={PARTS: np.int32(2)}, min_shard_size=np.int64(8))
-    assert config.zero == zpp.Zero(mesh_of(), stage=2, quantized_weights=True, min_shard_size=8)
+    assert config.zero == skipping(mesh_of(), stage=2, quantized_weights=True, min_shard_size=8)
     assert (type(config.microbatches), config.microbatches) == (int, 2)
 
 
@@ -302,7 +309,7 @@ def test_auto_values_are_filled_in():
     assert (config.zero.compute_dtype, config.zero.min_shard_size) == (None, 10**5)
     more = {"bfloat16.enabled": True, f"{ZERO}.stage3_param_persistence_threshold": 40960}
     config = load(OPEN, auto=FILLED | more | {f"{ZERO}.stage": 1, "wandb.project": "unused"})
-    assert config.zero == zpp.Zero(mesh_of(), compute_dtype=jnp.bfloat16, min_shard_size=40960)
+    assert config.zero == skipping(mesh_of(), compute_dtype=jnp.bfloat16, min_shard_size=40960)
     assert (config.microbatches, config.learning_rate(7)) == (4, 0.5)
 
 

@@ -71,6 +71,28 @@ def test_a_copy_knows_what_its_plan_has_learned_and_a_new_plan_is_unequal():
         gradient_spec(new)
 
 
+def test_a_plan_does_not_learn_from_its_copy():
+    zero = zpp.Zero(MESH)
+    zero.shard_params(split(COLUMNS))
+    copy = dataclasses.replace(zero)
+    copy.shard_optimizer(optax.adam(0.1)).init(split(ROWS))
+    assert (gradient_spec(zero), gradient_spec(copy)) == (SHARDED[COLUMNS], SHARDED[ROWS])
+
+
+def test_parameters_that_the_user_splits_after_init_keep_that_split():
+    zero = zpp.Zero(MESH)
+    params = jax.device_put(zero.init(lambda: W), jax.NamedSharding(MESH, COLUMNS))
+    moment = zero.shard_optimizer(optax.adam(0.1)).init(params)[0].mu
+    assert moment["w"].sharding.spec == gradient_spec(zero) == SHARDED[COLUMNS]
+
+
+def test_describing_bare_shapes_first_hides_no_split_from_a_restored_run():
+    zero = zpp.Zero(MESH)
+    zero.abstract(jax.eval_shape(lambda: W))
+    zero.abstract(split(COLUMNS))
+    assert gradient_spec(zero) == SHARDED[COLUMNS]
+
+
 @pytest.mark.parametrize("first", ["shard_params", "abstract"])
 def test_queries_on_other_parameters_change_no_split(first):
     zero = zpp.Zero(MESH)
@@ -105,8 +127,8 @@ def test_two_splits_that_jit_could_not_tell_apart_are_refused():
         (P(("model", "local")), "name only those"),
         (P("model", "model"), "each once"),
         (P(P.UNCONSTRAINED), "name only those"),
-        (P(None, None, "model"), r"spec=.* of w, which does not divide its shape \(3, 8\)"),
-        (P("model"), r"does not divide its shape \(3, 8\)"),
+        (P(None, None, "model"), r"spec=.* of w, but its shape \(3, 8\) has too few dimensions"),
+        (P("model"), r"shape \(3, 8\) .* the mesh .* does not divide them"),
         (("model",), "spec=.* a PartitionSpec"),
     ],
     ids=str,

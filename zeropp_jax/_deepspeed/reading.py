@@ -19,7 +19,7 @@ _UNQUOTED = "A value without quotes, such as True for true, takes the rest of it
 
 
 class _DuplicateKeyError(Exception):
-    """Raised through Hjson, which would keep the last value without a word."""
+    """An object has a key twice. Hjson alone would keep the last value without a word."""
 
 
 def read(source: Source) -> tuple[str, Mapping[str, Any]]:
@@ -39,7 +39,7 @@ def read(source: Source) -> tuple[str, Mapping[str, Any]]:
     try:
         # Hjson looks for the line before a ''' string, and so needs one.
         text = "\n" + data.decode(json.detect_encoding(data))
-        content = hjson.loads(text, object_pairs_hook=_without_duplicates)
+        content = _as_dicts(hjson.loads(text, object_pairs_hook=tuple))
     except (ValueError, IndexError, OverflowError, RecursionError, _DuplicateKeyError) as error:
         raise ValueError(f"{name} {_explain(error)}") from None
     if not (isinstance(content, dict) and content):
@@ -47,11 +47,16 @@ def read(source: Source) -> tuple[str, Mapping[str, Any]]:
     return name, content
 
 
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _as_dicts(parsed: Any, prefix: str = "") -> Any:
+    """Turns each object, given as a tuple of its pairs, into a dictionary."""
+    if not isinstance(parsed, tuple):
+        return [_as_dicts(x, prefix) for x in parsed] if isinstance(parsed, list) else parsed
     made: dict[str, Any] = {}
-    for key, value in pairs:
+    for key, pairs in parsed:
+        value = _as_dicts(pairs, f"{prefix}{key}.")
         if key in made:
-            raise _DuplicateKeyError(f"{key}, with the values {reprlib.repr([made[key], value])}")
+            values = reprlib.repr([made[key], value])
+            raise _DuplicateKeyError(f"{prefix}{key}, with the values {values}")
         made[key] = value
     return made
 

@@ -47,9 +47,9 @@ def check_rules(rules: Sequence[Rule], wholes: dict[str, Layout]) -> None:
             and axes_of(spec, len(whole.shape), mesh_info.user_axes) != whole.user_spec
         ):
             raise ValueError(
-                f"rules asks for spec={spec} of {path}, which does not divide its shape "
-                f"{whole.shape} on the mesh {dict(mesh_info.mesh.shape)}: choose another, or "
-                "narrow the pattern."
+                f"rules asks for spec={spec} of {path}, but its shape {whole.shape} has too few "
+                f"dimensions, or the mesh {dict(mesh_info.mesh.shape)} does not divide them: "
+                "choose another spec, or narrow the pattern."
             )
         dim = ruled(rules, path, "dim")
         if dim is not None and not _can_split(whole, dim):

@@ -55,22 +55,21 @@ class UserSpecs:
         return self._stated(path, shape) or self._recall(path, shape) or ((),) * len(shape)
 
     def learn(self, tree: PyTree, *, new: bool = False, in_use: bool = False) -> None:
-        """Remembers the splits in a tree. That of a large leaf which `jit` hides never changes.
+        """Remembers the splits in a tree, in place of any earlier ones of the same leaves.
 
         Args:
           tree: Parameters or optimizer state.
-          new: Whether masters are being made from it. Another split than before is then an error.
-          in_use: Whether a loss is being called on it. An unknown split is then an error.
+          new: Whether masters are being made from it. It is then a second model, and a large leaf
+            must be split like any other of its path and shape, since `jit` would confuse them.
+          in_use: Whether a loss is being called on it. A large leaf's split must then be known.
         """
         if not self.mesh_info.user_axes:
             return
         known = dataclasses.replace(self, tables=self.tables[:1]) if new else self
         unstated = (x for x in entries(tree) if self._stated(x.path, x.array.shape) is None)
         for (path, x, *_), spec in [(entry, known._find(entry)) for entry in unstated]:
-            hidden, name = (
-                self._hidden_axes if x.size >= self.large else (),
-                path or "the parameter",
-            )
+            hidden = self._hidden_axes if x.size >= self.large else ()
+            name = path or "the parameter"
             if spec is None and isinstance(x, jax.core.Tracer):
                 if hidden and in_use:
                     raise ValueError(
@@ -87,24 +86,24 @@ class UserSpecs:
                     "either."
                 )
             seen = self.tables[0].setdefault((self.mesh_info, x.shape), {})
-            if not hidden or seen.get(_keys(path), spec) == spec:
-                seen[_keys(path)] = spec
-            elif new:
+            if new and hidden and seen.get(_keys(path), spec) != spec:
                 raise ValueError(
                     f"{name} is split as {spec_of(spec)}, but this plan has a leaf of the same "
                     f"path and shape that is split as {spec_of(seen[_keys(path)])}, and under jit "
                     "it could not tell them apart. Make another Zero for these parameters, or give "
                     "each model a key of its own in one tree."
                 )
+            seen[_keys(path)] = spec
 
     def overlaid(self) -> Self:
         """Returns a copy whose new facts win over these, and are forgotten with it."""
         return dataclasses.replace(self, tables=({}, *self.tables))
 
     def keep_as_last_resort(self) -> None:
-        """Copies what an overlay has learned to the last table, where it overrides nothing."""
+        """Copies what an overlay has learned to the last table, where it overrides no split."""
         for key, specs in self.tables[0].items():
-            self.tables[-1][key] = specs | self.tables[-1].get(key, {})
+            kept = self.tables[-1].setdefault(key, {})
+            kept |= {keys: spec for keys, spec in specs.items() if not any(kept.get(keys, ()))}
 
     @property
     def _hidden_axes(self) -> Axes:
