@@ -206,11 +206,11 @@ def test_formats(options, use, leaf, want):
     assert formats(route_of(plan_of(**QUANTIZED | options), use, **leaf)) == want
 
 
-def test_a_copy_on_the_device_is_quantized_only_to_match_a_twin_that_is_sent():
+def test_a_copy_on_the_device_is_quantized_only_to_match_a_model_that_is_sent():
     plan = plan_of(stage=2, **QUANTIZED)
-    frozen = leaf_of(plan, MATRIX, Role.FROZEN, copied=True, twin=True)
+    frozen = leaf_of(plan, MATRIX, Role.FROZEN, copied=True, in_reference_pair=True)
     for copied, want in [(True, (BF16, "DEVICE")), (False, (8, "NODE"))]:
-        leaves = [frozen, leaf_of(plan, MATRIX, copied=copied, twin=True)]
+        leaves = [frozen, leaf_of(plan, MATRIX, copied=copied, in_reference_pair=True)]
         route = route_leaves(plan, leaves, [ONCE, ONCE], accumulating=False)[0].route
         assert (formats(route)[0], route.copy_level.name) == want
 

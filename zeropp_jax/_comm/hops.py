@@ -83,7 +83,7 @@ def reduce(terms: jax.Array, route: Route, start: Level, stop: Level) -> jax.Arr
 
     Args:
       terms: This device's partial gradient, on a first axis. If the route is masked, a second entry
-        there holds its *reach*, which is zero where a mask or a slice hides the leaf from the loss.
+        there is the gradient's mask: zero where the model's masks or slices leave an element out.
       route: The leaf's layout and formats.
       start: The level of `terms`.
       stop: The level of the result.
@@ -97,13 +97,13 @@ def reduce(terms: jax.Array, route: Route, start: Level, stop: Level) -> jax.Arr
         total = _sum_in_node(_send_in_node(terms[0], route), route)
         if not route.masked:
             return total[None]
-        return jnp.stack([total, pad_to(_node_reach(terms, route), total.shape[-1])])
+        return jnp.stack([total, pad_to(_node_mask(terms, route), total.shape[-1])])
     if start == Level.DEVICE and _is_noop(route.cross_node, route.mesh_info.nodes):
         wire, form = _send_in_node(terms[0], route), route.in_node
     else:
         wire = all_to_all_cross_node(encode_node_sum(terms, route, start), route.mesh_info)
         form = route.cross_node
-    return sum_received(wire, route, own_reach(terms, route, start), form)[None]
+    return sum_received(wire, route, own_mask(terms, route, start), form)[None]
 
 
 def encode_node_sum(terms: jax.Array, route: Route, start: Level) -> jax.Array:
@@ -135,33 +135,33 @@ def all_to_all_cross_node(wire: jax.Array, mesh_info: MeshInfo) -> jax.Array:
 
 
 def sum_received(
-    wire: jax.Array, route: Route, reach: jax.Array | None, form: Format | None = None
+    wire: jax.Array, route: Route, mask: jax.Array | None, form: Format | None = None
 ) -> jax.Array:
     """Sums the received terms of this device's piece, and returns its shard of the gradient.
 
-    Elements that no flag or no `reach` keeps are set to zero. Devices that hold copies of a shard
-    then all-gather their pieces, across nodes first.
+    Elements that the zero flags or `mask` rule out are set to zero. Devices that hold copies of
+    a shard then all-gather their pieces, across nodes first.
 
     Args:
       wire: The terms, along the first axis.
       route: The leaf's layout and formats.
-      reach: The result of `own_reach`.
+      mask: The result of `own_mask`.
       form: The terms' format, if it is not that of the cross-node hop.
     """
     form, pieces, length = form or route.cross_node, 1, route.piece_size
     if route.spans is not None:
         flagged = _flagged_piece(wire, form, route)
-        reach = flagged if reach is None else flagged & reach
+        mask = flagged if mask is None else flagged & mask
 
     @jax.named_scope("gradients_decode")
     def decode(form: Format, into: Rows) -> jax.Array:
         rows = Rows(into.shape, (Cut(pieces), *into.axes), length)
         total = form.decode_sum(wire, rows, route.sum_dtype)
-        if reach is None:
+        if mask is None:
             return total
         # A NaN stays: on one device a mask does not remove it either.
-        reached = rows.put(reach.reshape(*rows.leading, length)) | ~jnp.isfinite(total)
-        return lax.select(reached, total, jnp.zeros_like(total))
+        kept = rows.put(mask.reshape(*rows.leading, length)) | ~jnp.isfinite(total)
+        return lax.select(kept, total, jnp.zeros_like(total))
 
     inside, across = route.layout.copy_axes
     for axes, outward in (across, route.cross_node), (inside, route.in_node):
@@ -174,17 +174,17 @@ def sum_received(
             with jax.named_scope("gradients_to_copies"):
                 # The sender decodes its own piece too, so that all copies stay the same.
                 all_gather = functools.partial(lax.all_gather, axis_name=axes, to="invarying")
-                wire, reach = send_aligned(all_gather, wire)[None], None
+                wire, mask = send_aligned(all_gather, wire)[None], None
             pieces, length = route.mesh_info.count(axes), rows.length
     shard = route.layout.shard()
     return shard.from_rows(decode(form, shard.rows))
 
 
 def copies_format(outward: Format) -> Format:
-    """Returns the format in which copies of a shard share sums whose terms were sent as `outward`.
+    """Returns the format for the all-gather of a summed gradient among a shard's replicas.
 
-    If those were quantized, that is int8 without a transform: it loses next to nothing more, and
-    zeros stay zeros without flags.
+    `outward` is the format of the reduce-scatter before it. If that is quantized, this one is int8
+    without a transform: it adds next to no error, and zeros stay zeros without flags.
     """
     if isinstance(outward, Plain):
         return dataclasses.replace(outward, flags=0)
@@ -192,19 +192,19 @@ def copies_format(outward: Format) -> Format:
     return Packed(Codec(8, block_size, implementation=outward.codec.implementation))
 
 
-def own_reach(terms: jax.Array, route: Route, level: Level) -> jax.Array | None:
-    """Returns which elements of this device's piece the loss reaches, or `None` without a mask.
+def own_mask(terms: jax.Array, route: Route, level: Level) -> jax.Array | None:
+    """Returns this device's piece of the gradient's mask, or `None` if the route is not masked.
 
-    All devices work out the same reach, so it is never communicated.
+    All devices work out the same mask, so it is never communicated.
     """
     if not route.masked:
         return None
-    pieces = terms[1, ..., : route.piece_size] if level == Level.NODE else _node_reach(terms, route)
+    pieces = terms[1, ..., : route.piece_size] if level == Level.NODE else _node_mask(terms, route)
     return _own(pieces, route.mesh_info.inter_node_axes) != 0
 
 
-def _node_reach(terms: jax.Array, route: Route) -> jax.Array:
-    """Takes from a whole leaf's reach that of the pieces that this device sums for its node."""
+def _node_mask(terms: jax.Array, route: Route) -> jax.Array:
+    """Cuts out of a whole leaf's mask the pieces that this device sums for its node."""
     pieces = _piece_rows(route).take(route.layout.to_rows(terms[1]))
     return _own(_by_device(pieces), route.mesh_info.intra_node_axes).astype(route.sum_dtype)
 

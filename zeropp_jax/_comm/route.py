@@ -72,9 +72,9 @@ class Route:
       copy_level: If the compute weight is made from a persistent copy, the level of that.
       schedule: When its collectives run.
       spans: What the zero flags of its gradient span. `None` unless a hop quantizes the gradient.
-      masked: Whether its partial gradients come with their *reach*: an array of the same shape
-        that is zero where masks and slices keep the loss from the leaf. Every device computes the
-        same reach, so it is never sent.
+      masked: Whether its partial gradients come with a mask of their shape, which is zero where
+        the model's masks and slices leave an element out. Every device computes the same mask, so
+        it is never sent.
       prefetch_group: If it is overlapped and no scan takes it, the number of its group of leaves.
       reasons: Why it is routed differently from most leaves, in the words of the report.
     """

@@ -17,7 +17,7 @@ from zeropp_jax._sharding.mesh_info import MeshInfo, axes_of
 
 
 class Origin(enum.Enum):
-    """What is known of an array whose batch dimension is not, or that has none."""
+    """Where an array comes from, if it has no known batch dimension."""
 
     CONSTANT = enum.auto()
     DATA = enum.auto()  # The batch or random numbers went into it, so it may be an activation.

@@ -199,7 +199,7 @@ def _healed(routes: tuple[Route, ...], specs: Any, *arrays: Any) -> tuple[jax.Ar
     return routes[0].mesh_info.per_device(heal, (*specs, jax.P()), specs[1])(*arrays)
 
 
-def twins(plan: Plan, leaves: Sequence[NamedLeaf], copies: Arrays) -> set[str]:
+def reference_pairs(plan: Plan, leaves: Sequence[NamedLeaf], copies: Arrays) -> set[str]:
     """Returns the trained and the copied frozen leaves that share a shape, and so may be equal.
 
     A model and its frozen reference must start equal, so qwZ has to round them in the same blocks.

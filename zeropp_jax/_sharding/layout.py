@@ -88,14 +88,14 @@ class Layout:
 
     @property
     def rows(self) -> Rows:
-        """The rows that this device sends, as they lie in the result of `to_rows`."""
+        """Where the codec's rows, one for each layer of each shard, lie in `to_rows`' result."""
         if self.replicated_user_axes:
             return Rows.last_axis((*self.parts, *self.rows_shape))
         return self.rows_in_leaf
 
     @property
     def rows_in_leaf(self) -> Rows:
-        """Each layer of each shard as a row of the whole leaf."""
+        """Where the codec's rows lie in the leaf itself, so that no copy has to line them up."""
         # Each split becomes a dimension of its own, just before the one that it divides.
         splits = enumerate((self.local_dim, self.node_dim))
         places = [(dim or 0, axis) for axis, dim in splits]

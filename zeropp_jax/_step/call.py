@@ -106,7 +106,7 @@ class Call:
                 x = next(remaining)
             else:
                 x = lax.stop_gradient(leaf.copy if leaf.is_replaced else leaf.array)
-            if leaf.twin and leaf.copy is None:
+            if leaf.in_reference_pair and leaf.copy is None:
                 x = as_if_copied(self.plan, leaf.path, x)
             if self.plan.is_noop:
                 return x if isinstance(x, jax.Array) else jnp.asarray(x)

@@ -34,8 +34,8 @@ class Leaf:
       copy: Its array in the persistent weight copy, if the call has one.
       layout: How the master is split, or the copy if that replaces it.
       keeps_float32: Whether it skips the compute dtype, since the function would cast it back.
-      twin: Whether a trained and a copied frozen leaf both have its shape, so that they may be
-        equal and must be rounded alike. See `weight_copy.twins`.
+      in_reference_pair: Whether a trained and a copied frozen leaf both have its shape. They may
+        be a model and its reference, which must be rounded alike.
       usage: How the function uses it. It counts as unused until analysis says otherwise.
       route: How it is communicated. `None` if it never is.
     """
@@ -46,14 +46,16 @@ class Leaf:
     copy: jax.Array | None
     layout: Layout
     keeps_float32: bool = False
-    twin: bool = False
+    in_reference_pair: bool = False
     usage: Usage = _UNUSED
     route: Route | None = None
 
     @property
     def is_replaced(self) -> bool:
         """Whether its copy takes the master's place altogether."""
-        return self.copy is not None and self.role is not Role.TRAINED and not self.twin
+        return (
+            self.copy is not None and self.role is not Role.TRAINED and not self.in_reference_pair
+        )
 
     @property
     def reads_copy(self) -> bool:
@@ -64,8 +66,8 @@ class Leaf:
 def leaves_of(plan: Plan, weights: Sequence[NamedLeaf], copy: Any) -> list[Leaf]:
     """Pairs each weight with its layout, and with its array in the `WeightCopy` if there is one."""
     copies = {} if copy is None else weight_copy.read_copy(plan, copy, weights)
-    twins = weight_copy.twins(plan, weights, copies)
-    return [_leaf(plan, x, copies.get(x.path), twin=x.path in twins) for x in weights]
+    paired = weight_copy.reference_pairs(plan, weights, copies)
+    return [_leaf(plan, x, copies.get(x.path), in_reference_pair=x.path in paired) for x in weights]
 
 
 def _leaf(plan: Plan, weight: NamedLeaf | Leaf, copy: Any, **flags: Any) -> Leaf:

@@ -55,11 +55,11 @@ def route_leaves(
       usages: How the function uses each of them.
       accumulating: Whether a loop over micro-batches runs the function.
     """
-    # If qwZ quantizes one twin on its way from the masters, it has to round the copied ones too.
-    round_twins = any(x.twin and x.copy is None for x in leaves)
+    # If qwZ quantizes a model on its way from the masters, it has to round its reference too.
+    round_pairs = any(x.in_reference_pair and x.copy is None for x in leaves)
     routed = [dataclasses.replace(x, usage=usage) for x, usage in zip(leaves, usages, strict=True)]
     routes = {
-        i: choose_route(plan, x, accumulating=accumulating, round_twins=round_twins)
+        i: choose_route(plan, x, accumulating=accumulating, round_pairs=round_pairs)
         for i, x in enumerate(routed)
         if x.usage.reuse is not Reuse.NEVER and not plan.is_noop
     }
@@ -72,13 +72,13 @@ def is_small(plan: Plan, array: Any, usage: Usage) -> bool:
     return math.prod(_layer_shape(array.shape, usage.stack)) < plan.min_shard_size
 
 
-def choose_route(plan: Plan, leaf: Leaf, *, accumulating: bool, round_twins: bool = False) -> Route:
+def choose_route(plan: Plan, leaf: Leaf, *, accumulating: bool, round_pairs: bool = False) -> Route:
     """Chooses one leaf's formats, levels and schedule. `route_leaves` adds the prefetch groups."""
     usage, stacked = leaf.usage, dataclasses.replace(leaf.layout, stack=leaf.usage.stack)
     small, by_split = is_small(plan, leaf.array, usage), _floor_by_split(stacked)
     # These are all-gathered as one array, and not as a stack of layers.
     as_one = small or usage.reuse is Reuse.IRREGULAR or by_split == Level.DEVICE
-    route = _choose_formats(plan, leaf, leaf.layout if as_one else stacked, small, round_twins)
+    route = _choose_formats(plan, leaf, leaf.layout if as_one else stacked, small, round_pairs)
 
     compute, sink = _levels_by_plan(plan, leaf, accumulating)
     floor = Level.DEVICE if small else max(_FLOOR_BY_REUSE[usage.reuse], by_split)
@@ -114,14 +114,16 @@ def _floor_by_split(layout: Layout) -> Level:
     return Level.NODE if layout.node_dim in layout.stack else Level.SHARD
 
 
-def _choose_formats(plan: Plan, leaf: Leaf, layout: Layout, small: bool, twins: bool) -> Route:
+def _choose_formats(
+    plan: Plan, leaf: Leaf, layout: Layout, small: bool, round_pairs: bool
+) -> Route:
     """Makes a route with the leaf's dtypes, codecs and zero flags, still at the shard level.
 
-    `twins` says whether a twin is quantized even if its copy is on the device.
+    With `round_pairs`, a leaf in a reference pair is quantized even if its copy is on the device.
     """
     quantize = leaf.role in CAST and plan.quantizes(leaf.path, small=small)
     on_device = leaf.reads_copy and (plan.stage < 3 or layout.local_dim is None)
-    quantize_weights = quantize and (not on_device or (leaf.twin and twins))
+    quantize_weights = quantize and (not on_device or (leaf.in_reference_pair and round_pairs))
     spans = zero_flags.rows_and_columns(_layer_shape(layout.shape, layout.stack))
     route = make_route(
         layout,

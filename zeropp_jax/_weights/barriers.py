@@ -16,7 +16,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from zeropp_jax._comm import coalescing
-from zeropp_jax._comm.hops import all_to_all_cross_node, encode_node_sum, own_reach, sum_received
+from zeropp_jax._comm.hops import all_to_all_cross_node, encode_node_sum, own_mask, sum_received
 from zeropp_jax._comm.route import Level
 from zeropp_jax._compat import register_dce
 from zeropp_jax._weights.ops import Arrays, Routes, zeros
@@ -37,10 +37,11 @@ def backward_barrier(inputs: Any, sinks: Sinks) -> tuple[Any, Sinks]:
 
 
 def defer_reduce(routes: Routes, inputs: Any, sinks: Sinks) -> tuple[Any, Sinks]:
-    """Puts a sink at each route's level in front of each of the shard-level `sinks`.
+    """Delays the cross-node half of these weights' reduce-scatter, to overlap it with compute.
 
-    In the backward pass, the new sinks' gradients cross nodes in one coalesced all-to-all, which
-    has to end only when the gradients of `inputs` are complete.
+    `sinks` take gradient shards. The new sinks take sums at each route's level, which then cross
+    nodes in one coalesced all-to-all. That has to end only when the gradients of `inputs` are
+    complete, so it runs beside the backward pass of whatever uses `inputs`.
 
     Returns:
       `inputs`, and the new sinks.
@@ -191,18 +192,18 @@ def _reduce_across(routes: Routes, inputs: Any, partials: Arrays) -> tuple[Any, 
 
     def encode(partials: Arrays) -> tuple[Arrays, list[Any]]:
         each = partials, routes, levels
-        return list(map(encode_node_sum, *each)), list(map(own_reach, *each))
+        return list(map(encode_node_sum, *each)), list(map(own_mask, *each))
 
     def send(payloads: Arrays) -> coalescing.FlatBuffers:
         return coalescing.communicate(payloads, lambda x: all_to_all_cross_node(x, mesh_info))
 
-    def receive(buffers: coalescing.FlatBuffers, payloads: Arrays, reaches: list[Any]) -> Arrays:
+    def receive(buffers: coalescing.FlatBuffers, payloads: Arrays, masks: list[Any]) -> Arrays:
         received = coalescing.split(buffers, payloads)
-        return [x[None] for x in map(sum_received, received, routes, reaches)]
+        return [x[None] for x in map(sum_received, received, routes, masks)]
 
     specs = [route.sink_spec for route in routes]
-    payloads, reaches = mesh_info.per_device(encode, (specs,), own)(partials)
+    payloads, masks = mesh_info.per_device(encode, (specs,), own)(partials)
     buffers = mesh_info.per_device(send, own, own)(payloads)
     inputs, buffers = lax.optimization_barrier((inputs, buffers))
     specs = [route.with_sink_level(Level.SHARD).sink_spec for route in routes]
-    return inputs, mesh_info.per_device(receive, own, specs)(buffers, payloads, reaches)
+    return inputs, mesh_info.per_device(receive, own, specs)(buffers, payloads, masks)

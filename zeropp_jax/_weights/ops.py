@@ -132,7 +132,7 @@ def zeros(routes: Routes) -> Arrays:
     return routes[0].mesh_info.per_device(own, (), [route.sink_spec for route in routes])()
 
 
-def with_grad_sink(route: Route, whole: jax.Array, sink: Any, reach: jax.Array | None) -> jax.Array:
+def with_grad_sink(route: Route, whole: jax.Array, sink: Any, mask: jax.Array | None) -> jax.Array:
     """Returns an island's gathered weight. Backward, this device's gradient goes to `sink`."""
     if (level := route.grad_sink_level) is None:
         return whole
@@ -140,14 +140,14 @@ def with_grad_sink(route: Route, whole: jax.Array, sink: Any, reach: jax.Array |
     def reduce_to_sink(terms: Arrays) -> jax.Array:
         return reduce(_final_gradient(jnp.stack(terms)), route, Level.DEVICE, level)
 
-    def backward(reach: jax.Array | None, gradient: jax.Array) -> Any:
+    def backward(mask: jax.Array | None, gradient: jax.Array) -> Any:
         specs = route.layout.whole_spec, route.sink_spec
-        terms = [gradient] if reach is None else [gradient, reach.astype(gradient.dtype)]
+        terms = [gradient] if mask is None else [gradient, mask.astype(gradient.dtype)]
         return None, route.mesh_info.per_user_shard(reduce_to_sink, *specs)(terms), None
 
     tapped = jax.custom_vjp(lambda whole, *_: whole)
-    tapped.defvjp(lambda whole, _, reach: (whole, reach), backward)
-    return tapped(whole, sink, reach)
+    tapped.defvjp(lambda whole, _, mask: (whole, mask), backward)
+    return tapped(whole, sink, mask)
 
 
 @jax.custom_vjp

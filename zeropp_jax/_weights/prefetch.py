@@ -65,7 +65,7 @@ def start_prefetch(inputs: Any, group: Sequence[Any]) -> tuple[Any, PrefetchHand
     sources = list(map(_source, group))
     if any(x is not None for x in sources):
         inputs, sources = forward_barrier(inputs, sources)
-    weights = list(map(_started, group, sources))
+    weights = list(map(_prepare_prefetch, group, sources))
     crossing = {
         i: x.route.with_compute_level(Level.SHARD)
         for i, x in enumerate(group)
@@ -112,8 +112,8 @@ def _source(weight: PendingWeight | ReadyWeight) -> jax.Array | None:
     return weight.compute_weight
 
 
-def _started(weight: PendingWeight | ReadyWeight, source: Any) -> ReadyWeight:
-    """Makes the compute weight from `source`, short of crossing nodes, and a gradient sink.
+def _prepare_prefetch(weight: PendingWeight | ReadyWeight, source: Any) -> ReadyWeight:
+    """Casts and encodes `source` for its cross-node all-gather, and makes its gradient sink.
 
     With several nodes the sink is at the shard level, and `defer_reduce` adds the one above it.
     """

@@ -191,7 +191,7 @@ def _make_ready(group: Sequence[Any]) -> list[ReadyWeight]:
 
 
 def _with_layers_in_order(weight: PendingWeight, compute: jax.Array, sink: Any) -> ReadyWeight:
-    """If each node owns some layers of a stack, puts all of them in order, as if on one node."""
+    """Merges the node axis into the layer axis, for a stack whose layers are split over nodes."""
     route, layout = weight.route, weight.route.layout
     if layout.node_dim is not None and layout.node_dim in layout.stack:
         into = 2 + layout.stack.index(layout.node_dim)

@@ -190,7 +190,7 @@ def _scales(results: Values) -> dict[int, float]:
 
 
 def _unscalable(at: MatchedEqn, x: AbstractValue) -> AbstractValue:
-    """Describes a result of an opaque call whose whole version no factor can give."""
+    """Describes a result of an opaque call that no factor scales to the whole batch's value."""
     if not x.is_batched:
         return AbstractValue(Kind.UNKNOWN, x.taints, cause=at.eqn)
     if Taint.COUNT in x.taints & ~at.taints:  # It has counted in there.
