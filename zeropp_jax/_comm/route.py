@@ -161,7 +161,7 @@ class Route:
 
     @property
     def sink_shape(self) -> tuple[int, ...]:
-        """One device's part of the gradient sink. If `masked`, the reach is a second entry."""
+        """One device's part of the gradient sink. If `masked`, the mask is a second entry."""
         if self.grad_sink_level == Level.SHARD:
             return (1, *self.layout.shard_shape)
         shape = self.node_rows.shape if self.grad_sink_level == Level.NODE else self.layout.shape
