@@ -7,7 +7,9 @@ __version__ = "0.1.0"
 
 # Names are imported on first use, so that the `zeropp` command starts without JAX.
 _MODULES = {
+    "Audit": "_report.audit",
     "Codec": "_comm.codec",
+    "Collective": "_report.audit",
     "DeepSpeedConfig": "_deepspeed",
     "FallbackError": "_errors",
     "FallbackWarning": "_errors",
@@ -44,6 +46,8 @@ if TYPE_CHECKING:
     from zeropp_jax._optim.masters import upgrade_opt_state as upgrade_opt_state
     from zeropp_jax._params.weight_copy import WeightCopy as WeightCopy
     from zeropp_jax._pytree.int8 import Int8Weight as Int8Weight
+    from zeropp_jax._report.audit import Audit as Audit
+    from zeropp_jax._report.audit import Collective as Collective
     from zeropp_jax._report.report import LeafReport as LeafReport
     from zeropp_jax._report.report import Report as Report
     from zeropp_jax._sharding.rules import Rule as Rule

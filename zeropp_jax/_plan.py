@@ -14,11 +14,11 @@ from pallas_kernels import Implementation, check_implementation
 from zeropp_jax import _checks
 from zeropp_jax._comm import codec
 from zeropp_jax._comm.codec import Codec, CodecLike, GradientCodecsLike
-from zeropp_jax._pytree.trainable import CAST, Role
+from zeropp_jax._pytree.trainable import CAST, Role, is_overwritten
 from zeropp_jax._pytree.tree import PyTree, entries, named_arrays
 from zeropp_jax._sharding.layout import Layout
 from zeropp_jax._sharding.mesh_info import MeshInfo
-from zeropp_jax._sharding.placement import check_rules, place, unsplit
+from zeropp_jax._sharding.placement import check_rules, place, unsplit, warn_if_unsharded
 from zeropp_jax._sharding.rules import Rule, ruled
 from zeropp_jax._sharding.user_specs import Table, UserSpecs
 
@@ -55,6 +55,7 @@ class Plan:
       gradient_codecs: qgZ's, inside a node and across nodes.
       always_skips: Whether optimizers skip non-finite gradients in any dtype, as DeepSpeed's do.
       is_noop: Whether nothing is communicated or quantized, so that a function can run as it is.
+      splits_copies: Whether a node's devices share one weight copy, instead of each having all.
       warned: The fallbacks that the user has been told of.
     """
 
@@ -102,6 +103,7 @@ class Plan:
         self.strict = _checks.flag("strict", strict)
         self.force_codecs = _checks.flag("force_codecs", force_codecs)
         self.is_noop = mesh_info.size == 1 and not force_codecs
+        self.splits_copies = stage == 3 and mesh_info.data_axis is None
         self.memory, self.warned = memory or Memory(), set[str]()
         tables = self.memory.used, self.memory.described
         self.user_specs = UserSpecs(mesh_info, rules, self.min_shard_size, tables)
@@ -155,7 +157,7 @@ class Plan:
     def compute_dtype_at(self, path: str) -> DTypeLike | None:
         """What a floating-point parameter is cast to, if anything."""
         ruling = ruled(self.rules, path, "dtype")
-        return self.compute_dtype if ruling is None else ruling
+        return self.compute_dtype if ruling is None and not is_overwritten(path) else ruling
 
     def compute_dtype_of(self, leaf: Any, role: Role, path: str) -> jnp.dtype:
         """The dtype in which the loss sees a leaf."""
@@ -176,7 +178,11 @@ class Plan:
 
     def layout(self, path: str, leaf: Any) -> Layout:
         """The layout of a master, or of its gradient or optimizer state."""
-        if self.stage == 0 or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if (
+            self.stage == 0
+            or is_overwritten(path)
+            or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        ):
             return self.whole(path, leaf)
         return place(self.whole(path, leaf), self.rules, path)
 
@@ -192,6 +198,13 @@ class Plan:
         self.user_specs.learn(params, new=new, in_use=in_use)
         wholes = {x.path: self.whole(x.path, x.array) for x in entries(params) if not x.is_scale}
         check_rules(self.rules, wholes)
+        if new and self.stage > 0:
+            layouts = {
+                path: self.layout(path, x)
+                for path, x in named_arrays(params)
+                if x.size >= self.min_shard_size and not is_overwritten(path)
+            }
+            warn_if_unsharded(self.mesh_info, layouts)
 
     def for_query(self, tree: PyTree) -> Self:
         """Returns a copy that knows how `tree` is split. What it learns, this plan does not."""

@@ -24,14 +24,15 @@ from zeropp_jax._params.shard import abstract, shard_params
 from zeropp_jax._params.weight_copy import WeightCopy, init_weight_copy
 from zeropp_jax._plan import Memory, Plan
 from zeropp_jax._pytree.tree import PyTree
+from zeropp_jax._report.audit import Audit, audit
 from zeropp_jax._report.build import report
 from zeropp_jax._report.report import Report
-from zeropp_jax._sharding.mesh_info import MeshInfo, check_axes
+from zeropp_jax._sharding.axes import mesh_info_of
 from zeropp_jax._sharding.rules import Rule
 from zeropp_jax._step.microbatches import MicrobatchOptions
 from zeropp_jax._step.wrap import value_and_grad, wrap
 
-AXES = "node_axis", "local_axis", "replica_axis"
+AXES = "node_axis", "local_axis", "replica_axis", "data_axis", "local_size"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +77,9 @@ class Zero:
         a tensor-parallel one: each leaf keeps its split along them.
       replica_axis: An axis across nodes along which state is copied instead of sharded (HSDP,
         MiCS). It may be `node_axis` itself.
+      data_axis: One axis that spans the nodes and their devices, such as `"fsdp"`, in place of
+        `node_axis` and `local_axis`.
+      local_size: How many neighbours along `data_axis` form a node. By default, as in `make_mesh`.
       batch_dim: The dimension of a batch that has its rows: 1 for time-major input. An array with
         too few dimensions has them in its last.
 
@@ -108,6 +112,8 @@ class Zero:
     node_axis: str | None = "node"
     local_axis: str | None = "local"
     replica_axis: str | None = None
+    data_axis: str | None = None
+    local_size: int | None = None
     batch_dim: int = 0
     # Fields, so that `dataclasses.replace` hands them on. A DeepSpeed config sets the first.
     _always_skips: bool = dataclasses.field(default=False, repr=False)
@@ -123,9 +129,8 @@ class Zero:
     @functools.cached_property
     def _plan(self) -> Plan:
         options = {x.name.lstrip("_"): getattr(self, x.name) for x in dataclasses.fields(Zero)}
-        mesh, node, local, replica = map(options.pop, ("mesh", *AXES))
-        check_axes(mesh, node, local, replica)
-        return Plan(MeshInfo(mesh, None if node == replica else node, local, replica), **options)
+        mesh_info = mesh_info_of(*map(options.pop, ("mesh", *AXES)))
+        return Plan(mesh_info, **options)
 
     @classmethod
     def plus_plus(cls, mesh: Mesh, **overrides: Any) -> "Zero":
@@ -329,6 +334,14 @@ class Zero:
         weight = microbatch_weight or (lambda _: 1)  # How parts add up changes no traffic.
         parts = _microbatches(has_aux, microbatches, weight, microbatch_carry)
         return report(self._plan, loss_fn, trainable, params, args, kwargs, parts, refresh)
+
+    def audit(self, f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
+        """Compiles `f(*args, **kwargs)`, and lists its collectives, XLA's own included.
+
+        Nothing is run, so arrays may be abstract if they have their shardings. A jitted function is
+        compiled as it is, and any other with `compiler_options`.
+        """
+        return audit(self._plan.mesh_info, self.compiler_options, f, args, kwargs)
 
     def abstract(self, tree: PyTree) -> PyTree:
         """Describes parameters or optimizer state as `ShapeDtypeStruct`s, sharded by this plan.

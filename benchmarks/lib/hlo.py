@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -92,9 +93,11 @@ def arrays(text: str) -> list[tuple[float, list[int]]]:
     return [(int(bits or 8) / 8, _numbers(shape)) for bits, shape in _ARRAY.findall(text)]
 
 
-def collectives(compiled: jax.stages.Compiled, local_size: int) -> list[Collective]:
+def collectives(
+    compiled: jax.stages.Compiled, local_size: int, rings: bool = False
+) -> list[Collective]:
     """Returns the collectives of a program whose devices are numbered node by node."""
-    module = Module(compiled, local_size)
+    module = Module(compiled, local_size, rings)
     return [found for line in module.lines[module.entry] for found in module.collectives(line)]
 
 
@@ -159,6 +162,24 @@ def _iota(shape: str, order: str | None) -> np.ndarray:
     return ids.transpose(_numbers(order)) if order else ids
 
 
+def _along(ids: np.ndarray, sizes: dict[str, int], named: list[Any]) -> list[list[int]]:
+    """Groups devices along some axes. `'x':(2)4` is the middle of x, seen as `(2, 4, rest)`."""
+    spans = [(x, int(major or 1), int(major or 1) * int(n or sizes[x])) for x, major, n in named]
+    factors = []
+    for axis, size in sizes.items():
+        ends = {1, size, *(end for name, *pair in spans if name == axis for end in pair)}
+        factors += [(axis, *pair) for pair in itertools.pairwise(sorted(ends))]
+    chosen = [
+        i
+        for name, start, stop in spans
+        for i, (axis, low, high) in enumerate(factors)
+        if axis == name and start <= low and high <= stop
+    ]
+    ids = ids.reshape([high // low for _, low, high in factors])
+    group = math.prod(ids.shape[i] for i in chosen)
+    return np.moveaxis(ids, chosen, range(-len(chosen), 0)).reshape(-1, group).tolist()
+
+
 def _groups(line: str, devices: int) -> list[list[int]]:
     if "replica_groups={}" in line:
         return [list(range(devices))]
@@ -171,8 +192,5 @@ def _groups(line: str, devices: int) -> list[list[int]]:
             ids = _iota(order[1], order[2])
         else:
             assert "device_ids" not in mesh[2], line
-        assert ":" not in mesh[3], line  # Parts of axes are not handled.
-        axes = [list(sizes).index(name) for name in re.findall(r"'(\w+)'", mesh[3])]
-        ids = np.moveaxis(ids.reshape(list(sizes.values())), axes, range(-len(axes), 0))
-        return ids.reshape(-1, math.prod(ids.shape[-len(axes) :])).tolist()
+        return _along(ids, sizes, re.findall(r"'(\w+)'(?::\((\d+)\)(\d+))?", mesh[3]))
     return _literal_groups(line, "replica_groups")

@@ -3,7 +3,6 @@
 import functools
 import math
 import re
-import warnings
 
 import flax.linen as nn
 import jax
@@ -22,7 +21,6 @@ from helpers import (
     normal,
     one_device_step,
     own_mesh,
-    relative_error,
     sharded_step,
     traffic,
 )
@@ -170,16 +168,9 @@ SUPPORTED = {
     "cond": (SQUARE, lambda x, w: lax.cond(x.sum() > -1e9, layer, lambda x, w: x, x, w)),
     "switch": (STACK, branches),
     "ragged_dot": (STACK, ragged),
+    "custom_vjp": (SQUARE, opaque_matmul),
+    "custom_jvp": (SQUARE, lambda x, w: layer(x, jax.nn.softplus(w))),
     "gradient penalty": (SQUARE, lambda x, w: jax.grad(lambda x: layer(x, w).sum())(x)),
-}
-FALLING_BACK = {
-    "custom_vjp_call": (SQUARE, opaque_matmul),
-    "sort": (SQUARE, lambda x, w: layer(x, jnp.sort(w, axis=0))),
-    "custom_jvp_call": (SQUARE, lambda x, w: layer(x, jax.nn.softplus(w))),
-    "shard_map": (SQUARE, own_shard_map),
-    "cond": (SQUARE, lambda x, w: layer(x, lax.cond(x.sum() > -1e9, jnp.sin, jnp.cos, w))),
-    "scan": (SQUARE, lambda x, w: layer(x, lax.scan(lambda w, _: (w * w, None), w, length=2)[0])),
-    "reshape": (SQUARE, lambda x, w: x * jnp.max(w.reshape(4, -1))),
 }
 
 
@@ -216,39 +207,6 @@ def test_stacks_below_stage_3(name, stage):
     loss, params, x = case(*SUPPORTED[name])
     zero = zpp.Zero(mesh_of("3x2"), stage=stage, min_shard_size=0, strict=True)
     assert_close(sharded_step(zero, loss, params, x), one_device_step(loss, params, x))
-
-
-@pytest.mark.parametrize("operation", FALLING_BACK)
-def test_a_fallback_is_exact_and_loud(operation):
-    loss, params, x = case(*FALLING_BACK[operation])
-    named = rf"w in {operation} at .*test_interpreter\.py"
-    with pytest.raises(zpp.FallbackError, match=named):
-        sharded_step(zpp.Zero(mesh_of(), min_shard_size=0, strict=True), loss, params, x)
-
-    zero = zpp.Zero(mesh_of(), secondary_partition=True, min_shard_size=0)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        got = sharded_step(zero, loss, params, x)
-        jax.eval_shape(zero.wrap(loss), params, x)
-    (warning,) = (w for w in caught if w.category is zpp.FallbackWarning)
-    assert re.search(named, str(warning.message))
-    assert_close(got, one_device_step(loss, params, x))
-    (leaf,) = zero.report(loss, params, x).leaves
-    assert (leaf.status, leaf.fallbacks) == ("fallback", (operation,))
-
-
-@pytest.mark.parametrize("scan", [False, True])
-def test_a_fallbacks_weight_is_still_gathered_as_int8(scan):
-    def loss(w, x):
-        return jnp.sum(jnp.sin(scanned(x, w, opaque_matmul) if scan else opaque_matmul(x, w[0])))
-
-    zero, x = zpp.Zero.plus_plus(mesh_of()), normal((ROWS, 256))
-    w = normal((2 if scan else 1, 256, 256), scale=0.1)
-    with pytest.warns(zpp.FallbackWarning):
-        gathers = [c for c in traffic(zero, loss, w, x) if c.kind == "all-gather"]
-    assert hlo.bits_per_parameter(gathers, w.size, 2) == 8.125
-    got, want = sharded_step(zero, loss, w, x)[1], one_device_step(loss, w, x)[1]
-    assert 1e-4 < relative_error(got, want) < 0.02
 
 
 def pallas_matmul(x, w):
@@ -293,15 +251,6 @@ def test_anything_is_compressed_in_a_users_shard_map_without_check_vma(f, explic
     zero = zpp.Zero.plus_plus(mesh, strict=True)
     bits = hlo.bits_per_parameter(traffic(zero, loss, w, zero.shard_batch(x)), w.size, 2)
     assert bits == pytest.approx(8.125 + 4.25 + FLAG_BITS, abs=0.05)
-
-
-def test_a_custom_vjp_sees_the_whole_batchs_gradient():
-    clipped = jax.custom_vjp(lambda w: w)
-    clipped.defvjp(lambda w: (w, None), lambda _, g: (g / jnp.linalg.norm(g),))
-    loss, params, x = case(SQUARE, lambda x, w: layer(x, clipped(w)))
-    with pytest.warns(zpp.FallbackWarning):
-        got = sharded_step(zpp.Zero(mesh_of(), min_shard_size=0), loss, params, x)
-    assert_close(got, one_device_step(loss, params, x))
 
 
 def test_a_while_loop_gathers_its_weights_once():
@@ -405,19 +354,11 @@ def test_stacked_norm_scales_and_biases_pass_strict(min_shard_size):
     assert_close(sharded_step(zero, loss, params, x), one_device_step(loss, params, x))
 
 
-def test_a_small_leaf_falls_back_quietly_but_is_reported():
-    loss, params, x = case(*FALLING_BACK["sort"])
-    zero = zpp.Zero(mesh_of(), strict=True)
-    assert_close(sharded_step(zero, loss, params, x), one_device_step(loss, params, x))
-    assert zero.report(loss, params, x).leaves[0].status == "fallback"
-
-
-def test_a_leaf_that_is_used_in_an_island_and_in_a_fallback_gets_both_gradients():
+def test_a_leaf_that_is_used_in_an_island_and_in_a_custom_rule_gets_both_gradients():
     loss, params, x = case(
         STACK, lambda x, w: scanned(x, w, lambda x, w: opaque_matmul(layer(x, w), w))
     )
-    with pytest.warns(zpp.FallbackWarning):
-        got = sharded_step(zpp.Zero(mesh_of(), min_shard_size=0), loss, params, x)
+    got = sharded_step(zpp.Zero(mesh_of(), min_shard_size=0), loss, params, x)
     assert_close(got, one_device_step(loss, params, x))
 
 

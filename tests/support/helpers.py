@@ -93,6 +93,12 @@ def traffic(zero, loss_fn, params, batch, *rest, **options):
     return hlo.collectives(compiled, zero.mesh.shape["local"])
 
 
+def cross_node_bits(compiled, params, local_size=4):
+    """What enters one of two nodes, with XLA's own collectives counted as rings."""
+    size = sum(x.size for x in jax.tree.leaves(params))
+    return hlo.bits_per_parameter(hlo.collectives(compiled, local_size, rings=True), size, 2)
+
+
 def mlp_loss(params, x):
     """Every weight is needed in both passes, since the first scales a differentiable input."""
     x = x * params["gain"]

@@ -66,6 +66,9 @@ def _sharding(mesh_info: MeshInfo, path: str, rows: int, dim: int, own: bool) ->
         return mesh_info.sharding(jax.P())
     for axes in (mesh_info.batch_axes[:count] for count in range(len(mesh_info.batch_axes))):
         is_aligned = _is_even(mesh_info) and _held(mesh_info, axes) == held
+        is_aligned &= not (
+            mesh_info.data_axis and mesh_info.node in axes
+        )  # No spec names half of it.
         if is_aligned and rows % (parts * mesh_info.count(axes) // mesh_info.size) == 0:
             return mesh_info.sharding(spec_of([()] * dim + [axes]))
     below = rows - rows % parts

@@ -70,6 +70,8 @@ class Route:
       compute_level: The level at which the compute weight is kept between uses.
       grad_sink_level: The level at which the gradients of its uses are summed. `None` if frozen.
       copy_level: If the compute weight is made from a persistent copy, the level of that.
+      split_unknown: Whether the source may be split across nodes, although `layout` is not. XLA,
+        which knows, then runs the cross-node hop.
       schedule: When its collectives run.
       spans: What the zero flags of its gradient span. `None` unless a hop quantizes the gradient.
       masked: Whether its partial gradients come with a mask of their shape, which is zero where
@@ -88,6 +90,7 @@ class Route:
     compute_level: Level = Level.SHARD
     grad_sink_level: Level | None = Level.SHARD
     copy_level: Level | None = None
+    split_unknown: bool = False
     schedule: Schedule = Schedule.HOISTED
     spans: zero_flags.Spans | None = None
     masked: bool = False

@@ -12,6 +12,16 @@ from zeropp_jax._sharding.mesh_info import MeshInfo
 
 _COLLECTIVES = ("all_gather", "all_gather_invariant", "all_to_all", "reduce_scatter")
 HEALING = "copy_healing"  # The name of the scope in which masters replace a weight copy.
+# The names of the scopes in which the plan's own collectives run.
+PLANNED = (
+    "weights_cross_node",
+    "weights_in_node",
+    "gradients_in_node",
+    "gradients_cross_node",
+    "gradients_to_copies",
+    "replicated_user_axes",
+    "copy_checks",
+)
 
 
 def received_bytes(mesh_info: MeshInfo, f: Callable[..., Any], *args: Any) -> tuple[int, int]:

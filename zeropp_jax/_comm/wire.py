@@ -9,6 +9,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_kernels import _internal
@@ -39,17 +40,16 @@ class Plain:
 
     def row_bytes(self, size: int) -> int:
         """Returns the bytes of an encoded row of `size` numbers, with its flags."""
-        return size * self.dtype.itemsize + self.room
+        return math.ceil(size * jax.dtypes.itemsize_bits(self.dtype) / 8) + self.room
 
     def encode(self, x: jax.Array, rows: Rows) -> jax.Array:
         """Encodes the rows of `x`, into the shape `(*rows.leading, n)`."""
-        integer = jnp.dtype(f"uint{8 * self.dtype.itemsize}")
-        wire = rows.take(x).astype(self.dtype).view(integer)
-        return pad_to(wire, rows.length + self.room // integer.itemsize)
+        wire = _as_integers(rows.take(x).astype(self.dtype))
+        return pad_to(wire, self.row_bytes(rows.length) // wire.itemsize)
 
     def decode_sum(self, wire: jax.Array, rows: Rows, dtype: DTypeLike) -> jax.Array:
         """Sums the terms along the first axis in `dtype`, into the shape `rows.shape`."""
-        terms = wire[..., : rows.length].view(self.dtype).astype(dtype)
+        terms = _from_integers(wire, self.dtype, rows.length).astype(dtype)
         total = terms[0] if len(terms) == 1 else terms.sum(0)
         return rows.put(total.reshape(*rows.leading, rows.length))
 
@@ -150,6 +150,26 @@ def sum_and_recode(
 def flag_bytes(flags: int) -> int:
     """Returns the bytes that so many flags take as bits, padded to a multiple of 16."""
     return math.ceil(flags / (8 * ALIGNMENT)) * ALIGNMENT
+
+
+def _as_integers(x: jax.Array) -> jax.Array:
+    """Returns the bits of `x`. Elements of less than a byte share bytes along the last axis."""
+    bits = jax.dtypes.itemsize_bits(x.dtype)
+    if bits >= 8:
+        return x.view(f"uint{bits}")
+    codes = lax.bitcast_convert_type(x, jnp.dtype(f"uint{bits}")).astype(jnp.uint8)
+    shifts = jnp.arange(0, 8, bits, jnp.uint8)
+    codes = pad_to(codes, math.ceil(x.shape[-1] / len(shifts)) * len(shifts))
+    return (codes.reshape(*x.shape[:-1], -1, len(shifts)) << shifts).sum(-1, jnp.uint8)
+
+
+def _from_integers(wire: jax.Array, dtype: jnp.dtype, length: int) -> jax.Array:
+    bits = jax.dtypes.itemsize_bits(dtype)
+    if bits >= 8:
+        return wire[..., :length].view(dtype)
+    codes = (wire[..., None] >> jnp.arange(0, 8, bits, jnp.uint8)) & (2**bits - 1)
+    codes = lax.collapse(codes, -2)[..., :length].astype(f"uint{bits}")
+    return lax.bitcast_convert_type(codes, dtype)
 
 
 def _kernel_dtype(dtype: DTypeLike) -> jnp.dtype:

@@ -121,6 +121,11 @@ def _plan(settings: Settings, mesh: Mesh, options: dict[str, Any]) -> Zero:
     shape = plans.mics_shape(settings, mesh_info.nodes, mesh_info.local_size)
     made = plans.plan_options(settings, shape[2])
     if mesh_info.replica is None and shape[0] > 1:
+        if options.get("data_axis") is not None:
+            settings.fail(
+                f"{ZERO}.mics_shard_size needs a mesh axis for the copies, and data_axis has none: "
+                "add one and name it as replica_axis, or use make_mesh()."
+            )
         mesh, axes = _with_replicas(mesh_info, shape)
         options = options | axes
     elif settings[f"{ZERO}.mics_shard_size"] > 0 and shape[0] != mesh_info.replicas:

@@ -35,7 +35,7 @@ def make_mesh(local_size: int | None = None, devices: Sequence[Any] | None = Non
         )
     nodes = collections.defaultdict(list)
     for device in devices:
-        nodes[_node_of(device)].append(device)
+        nodes[node_of(device)].append(device)
     if local_size is None:
         sizes = [len(node) for node in nodes.values()]
         if len(set(sizes)) > 1:
@@ -43,17 +43,21 @@ def make_mesh(local_size: int | None = None, devices: Sequence[Any] | None = Non
                 f"The nodes have {sizes} devices: pass devices= with the same number from each."
             )
         local_size = sizes[0]
-    divisors = [n for n in range(1, len(devices) + 1) if len(devices) % n == 0]
-    if not _checks.is_integer(local_size) or local_size not in divisors:
-        raise ValueError(
-            f"local_size={local_size!r} does not divide the {len(devices)} devices into nodes: use "
-            f"one of {divisors}."
-        )
+    check_local_size(local_size, len(devices))
     table = np.reshape([x for key in sorted(nodes) for x in nodes[key]], (-1, local_size))
     return Mesh(table, ("node", "local"), axis_types=(AxisType.Auto,) * 2)
 
 
-def _node_of(device: Any) -> int:
+def check_local_size(local_size: Any, devices: int) -> None:
+    divisors = [n for n in range(1, devices + 1) if devices % n == 0]
+    if not _checks.is_integer(local_size) or local_size not in divisors:
+        raise ValueError(
+            f"local_size={local_size!r} does not divide the {devices} devices into nodes: use "
+            f"one of {divisors}."
+        )
+
+
+def node_of(device: Any) -> int:
     """Returns a number that the devices of one node share."""
     # XLA gives one partition index to the GPUs that a host or an NVLink fabric joins, whichever
     # processes own them. GPUs that exist only to compile for all have 0, and one process a host.

@@ -6,8 +6,8 @@ decisions out.
 """
 
 from zeropp_jax._interpreter.casts import Casts
-from zeropp_jax._interpreter.program import Program
+from zeropp_jax._interpreter.program import Program, can_be_sent
 from zeropp_jax._interpreter.trace import Trace
-from zeropp_jax._interpreter.usage import Fallback, Usage
+from zeropp_jax._interpreter.usage import Contact, Fallback, Usage
 
-__all__ = ["Casts", "Fallback", "Program", "Trace", "Usage"]
+__all__ = ["Casts", "Contact", "Fallback", "Program", "Trace", "Usage", "can_be_sent"]

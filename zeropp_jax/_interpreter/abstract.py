@@ -57,6 +57,17 @@ class AbstractWeight:
         separable = frozenset(() if opaque else range(len(shape)))
         return cls((LeafView(Source(leaf), dims),), separable, opaque=opaque)
 
+    @classmethod
+    def derived(cls, leaves: Iterable[int], shape: tuple[int, ...]) -> Self:
+        """Describes a weight that has been computed from these leaves, whole on each device."""
+        dims = tuple(LeafDim(dim, range(size)) for dim, size in enumerate(shape))
+        views = tuple(LeafView(Source(i, is_derived=True), dims) for i in sorted(set(leaves)))
+        return cls(views, frozenset(range(len(shape))))
+
+    @property
+    def is_derived(self) -> bool:
+        return any(view.source.is_derived for view in self.views)
+
     @property
     def sources(self) -> tuple[Source, ...]:
         return tuple(dict.fromkeys(view.source for view in self.views))
@@ -95,6 +106,7 @@ class AbstractWeight:
                 repeats=source.repeats or in_loop or in_remat,
                 in_loop=in_loop,
                 scanned=scan,
+                is_derived=source.is_derived,
             )
             return LeafView(source, (*view.dims[:dim], None, *view.dims[dim + 1 :]), view.cuts)
 

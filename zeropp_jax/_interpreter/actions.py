@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from zeropp_jax._interpreter.batch_dims import AbstractArray
 from zeropp_jax._interpreter.operation import DeferredOp
 from zeropp_jax._jaxpr.higher_order import HigherOrder
 from zeropp_jax._jaxpr.parallel_dims import OperandDims
@@ -47,6 +48,24 @@ class UserIsland:
     """All-gather the weights inside the user's own `shard_map`, which serves as the island."""
 
 
+class Global(NamedTuple):
+    """Run it on whole weights and the global batch, and keep each device's partial gradient.
+
+    Attributes:
+      operands: The batch dimension or the origin of each.
+      results: The same for each result's cotangent.
+      derived: The results that are weights again.
+      sizes: Those of the weights among the operands.
+      has_backward_rule: Whether a `custom_vjp` is in it.
+    """
+
+    operands: Sequence[AbstractArray]
+    results: Sequence[AbstractArray]
+    derived: Sequence[int]
+    sizes: frozenset[int] = frozenset()
+    has_backward_rule: bool = False
+
+
 class Enter(NamedTuple):
     """Build a `jit`, `remat`, `scan`, `cond` or `while` again, and interpret its jaxprs.
 
@@ -57,6 +76,8 @@ class Enter(NamedTuple):
       test: The actions for a `while`'s test.
       gathered: The operands that cannot enter as weights, and are all-gathered whole beforehand.
       unfetched: The operands whose weights no body all-gathers, so that none need be prefetched.
+      derived_operands: Those of `gathered` that go in as derived weights.
+      derived_results: The results that come out as such.
     """
 
     nested: HigherOrder
@@ -65,6 +86,8 @@ class Enter(NamedTuple):
     test: Sequence["Action"] = ()
     gathered: Sequence[int] = ()
     unfetched: Sequence[int] = ()
+    derived_operands: Sequence[int] = ()
+    derived_results: Sequence[int] = ()
 
 
-Action = Bind | Defer | SliceLayer | Island | UserIsland | Enter
+Action = Bind | Defer | SliceLayer | Island | UserIsland | Global | Enter

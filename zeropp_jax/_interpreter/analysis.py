@@ -1,9 +1,10 @@
 """Decides what to do with each equation, and records every use of a weight."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from jax.extend import core
 
 from zeropp_jax._interpreter import island_splits, masks
@@ -14,14 +15,16 @@ from zeropp_jax._interpreter.abstract import (
     weights_in,
 )
 from zeropp_jax._interpreter.actions import Action, Bind, Defer, Enter, SliceLayer, UserIsland
-from zeropp_jax._interpreter.batch_dims import AbstractArray, Origin, follow_batch
+from zeropp_jax._interpreter.batch_dims import Origin, follow_batch, join, scanned
+from zeropp_jax._interpreter.contacts import contacts
+from zeropp_jax._interpreter.global_uses import can_be_derived, global_use
 from zeropp_jax._interpreter.operation import deferred_ops, squeeze
-from zeropp_jax._interpreter.usage import Fallback, Fetch, Source, is_scattered
+from zeropp_jax._interpreter.usage import Contact, Fallback, Fetch, Source, is_scattered
 from zeropp_jax._jaxpr import primitives
 from zeropp_jax._jaxpr.forwarding import forwarded
 from zeropp_jax._jaxpr.higher_order import Form, HigherOrder, higher_order
 from zeropp_jax._jaxpr.interpret import annotate, user_line
-from zeropp_jax._jaxpr.primitives import Tag, has_tag, shape_of, size_of
+from zeropp_jax._jaxpr.primitives import Tag, has_dtype, has_tag, shape_of, size_of
 from zeropp_jax._sharding.mesh_info import MeshInfo
 
 Values = Sequence[AbstractValue]
@@ -29,14 +32,18 @@ Decision = tuple[Action, Values]  # What to do with an equation, and its results
 
 
 def analyze(
-    mesh_info: MeshInfo, batch_size: int | None, jaxpr: core.Jaxpr, inputs: Values
+    mesh_info: MeshInfo,
+    batch_size: int | None,
+    trained: Collection[int],
+    jaxpr: core.Jaxpr,
+    inputs: Values,
 ) -> tuple[Sequence[Action], Values, list[Fetch | Fallback]]:
-    """Analyses a whole program.
+    """Analyses a whole program, in which the leaves at the positions `trained` have gradients.
 
     Returns:
       The action for each equation, what is known of each output, and every use of a weight.
     """
-    scope = _Scope(mesh_info, batch_size)
+    scope = _Scope(mesh_info, batch_size, trained)
     actions, outputs = scope.walk(jaxpr, inputs)
     scope.note_left_sharded(outputs)
     return actions, outputs, scope.uses
@@ -49,6 +56,7 @@ class _Scope:
     Attributes:
       mesh_info: The devices.
       batch_size: The number of examples, if there is a batch.
+      trained: The positions of the leaves that have gradients.
       depth: How many loops enclose the jaxpr.
       in_remat: Whether the backward pass runs it again.
       calls: The `jit`s that enclose it, innermost first.
@@ -57,6 +65,7 @@ class _Scope:
 
     mesh_info: MeshInfo
     batch_size: int | None
+    trained: Collection[int]
     depth: int = 0
     in_remat: bool = False
     calls: tuple[core.JaxprEqn, ...] = ()
@@ -76,10 +85,7 @@ class _Scope:
             action, results = self._decide(eqn, operands)
         if not (nested and nested.form is Form.CALL):  # Its equations have their own order.
             self.uses[first:] = [_with_order(use, first) for use in self.uses[first:]]
-        return action, [
-            Origin.DATA if isinstance(x, int) and shape_of(var)[x] % self.mesh_info.size else x
-            for var, x in zip(eqn.outvars, results, strict=True)
-        ]
+        return action, results
 
     def _decide(self, eqn: core.JaxprEqn, operands: Values) -> Decision:
         """Decides on an equation that is not entered. The last resort is to leave it to XLA."""
@@ -92,15 +98,55 @@ class _Scope:
         can_send = weights and not any(x.opaque for x in weights.values())
         if can_send and (decision := self._use_weights(eqn, operands, results)):
             return decision
+        is_custom = bool(nested and nested.form is Form.CUSTOM_DERIVATIVE)
+        if nested and is_custom:
+            _, results = self.walk(nested.bodies[0], [join([x]) for x in operands])
+        if weights and (decision := self._use_globally(eqn, operands, results, is_custom)):
+            return decision
         self._fall_back(eqn, operands)
-        if nested and nested.form is Form.CUSTOM_DERIVATIVE:
-            _, results = self.walk(nested.bodies[0], [_join([x]) for x in operands])
         return Bind(), results
+
+    def _use_globally(
+        self, eqn: core.JaxprEqn, operands: Values, results: Any, is_custom: bool
+    ) -> Decision | None:
+        """Makes it a global operation. Unless it has a custom rule, that counts as a fallback."""
+        weights = weights_in(operands)
+        trained = [
+            i
+            for i, x in weights.items()
+            if self._trained_in([x]) and has_dtype(eqn.invars[i], jnp.inexact)
+        ]
+        use = global_use(self.mesh_info, eqn, operands, results, trained)
+        if use is None:
+            return None
+        scattered = self._trained_in([operands[i] for i in use.scattered])
+        self._note_whole(operands, scattered, contacts(eqn, operands, None) if is_custom else {})
+        self._note_fallback(
+            eqn, [x for i, x in weights.items() if i in use.summed or x.opaque or not is_custom]
+        )
+        leaves = self._trained_in(operands)
+        derived = {
+            i: AbstractWeight.derived(leaves, shape_of(eqn.outvars[i])) for i in use.action.derived
+        }
+        return use.action, [derived.get(i, x) for i, x in enumerate(results)]
+
+    def _trained_in(self, values: Values) -> list[int]:
+        """Lists the trained leaves that some values are made of."""
+        sources = (s for x in weights_in(values).values() if not x.opaque for s in x.sources)
+        return [source.leaf for source in sources if source.leaf in self.trained]
+
+    def _join(self, var: Any, options: Values) -> AbstractValue:
+        """Describes a value that control flow makes of any of these, with each weight gathered."""
+        leaves, array = self._trained_in(options), join(options)
+        is_derived = leaves and can_be_derived(var) and not isinstance(array, int)
+        return AbstractWeight.derived(leaves, shape_of(var)) if is_derived else array
 
     def _use_weights(self, eqn: core.JaxprEqn, operands: Values, results: Any) -> Decision | None:
         """Looks for a way to run an equation in which its weights keep their routes."""
         if island_splits.is_user_island(self.mesh_info, eqn, operands):
-            self._note_gather(operands, self._masked_inside(eqn, operands))
+            self._note_gather(
+                operands, self._masked_inside(eqn, operands), contacts(eqn, operands, None)
+            )
             return UserIsland(), results
         devices, has_batch = self.mesh_info.size, any(isinstance(x, int) for x in operands)
         if has_batch:
@@ -109,13 +155,18 @@ class _Scope:
             island = island_splits.without_batch(devices, self.batch_size, eqn, operands)
         if island:
             used = masks.with_cuts(eqn, operands) if eqn.primitive.name == "gather" else operands
-            self._note_gather(used, masks.used_elementwise(eqn, operands))
+            self._note_gather(
+                used, masks.used_elementwise(eqn, operands), contacts(eqn, operands, island)
+            )
             return island, [island.result_dim]
         if has_batch:
             return None
         if has_tag(eqn, Tag.REDUCTION) and size_of(eqn.outvars[0]) == 1:  # A penalty, or a norm.
-            self.note_left_sharded(operands)
-            return Bind(gather=False), [Origin.CONSTANT]
+            (weight,) = weights_in(operands).values()
+            if weight.moved_by is not None:
+                self._note_gather([weight])
+                self._note_fallback(weight.moved_by, [] if weight.is_derived else [weight])
+            return Bind(gather=weight.moved_by is not None), [Origin.CONSTANT]
         return self._slice_layers(eqn, operands) or _defer(eqn, operands)
 
     def _slice_layers(self, eqn: core.JaxprEqn, operands: Values) -> Decision | None:
@@ -143,11 +194,15 @@ class _Scope:
         """Analyses a `remat`, a `cond` or a loop.
 
         A weight can go in as a const or as a stack. It can be carried or returned only unchanged.
-        Any other is all-gathered whole, and falls back.
+        Any other is all-gathered whole, falls back, and goes on as a derived weight.
         """
         weights = weights_in(operands)
         passed = {i: j for i, j in forwarded(eqn).items() if j in weights}
         control, consts, carry, stacks = nested.split(operands)
+        at_control, _, at_carry, at_stacks = nested.split(range(len(operands)))
+        whole = [j for j in at_stacks if j in weights and 0 not in weights[j].separable]
+        pairs = zip(at_stacks, stacks, strict=True)
+        stacks = [self._join(eqn.invars[j], [x]) if j in whole else x for j, x in pairs]
         layers = list(map(self._scanned, stacks))
         depth = self.depth + 1 if nested.is_loop else self.depth
         in_remat = self.in_remat or nested.form is Form.REMAT
@@ -155,19 +210,22 @@ class _Scope:
             inner = dataclasses.replace(self, depth=depth, in_remat=in_remat, uses=[])
             walks = [inner.walk(body, [*consts, *carry, *layers]) for body in nested.bodies]
             outputs = list(zip(*(results for _, results in walks), strict=True))
-            joined = [x if i in passed else _join([x, *outputs[i]]) for i, x in enumerate(carry)]
+            joined = [
+                x if i in passed else self._join(eqn.outvars[i], [x, *outputs[i]])
+                for i, x in enumerate(carry)
+            ]
             if joined == carry:
                 break
             carry = joined
-        inner._fall_back(eqn, [x for i, xs in enumerate(outputs) if i not in passed for x in xs])
+        for _, returned in walks:
+            inner._fall_back(eqn, [x for i, x in enumerate(returned) if i not in passed])
         test, verdict = inner.walk(nested.test, [*control, *carry]) if nested.test else ((), ())
         inner._fall_back(eqn, verdict)
 
-        at_control, _, at_carry, at_stacks = nested.split(range(len(operands)))
         gathered = [
             *(at_control if nested.form is Form.COND else ()),
             *(j for i, j in enumerate(at_carry) if i not in passed),
-            *(j for j in at_stacks if j in weights and 0 not in weights[j].separable),
+            *whole,
         ]
         self._fall_back(eqn, [operands[j] for j in gathered])
         self.uses.extend(inner.uses)
@@ -176,22 +234,27 @@ class _Scope:
 
         results = list(carry)
         for i, options in enumerate(outputs[len(carry) :], len(carry)):
-            x = operands[passed[i]] if i in passed else _join(options)
+            x = operands[passed[i]] if i in passed else self._join(eqn.outvars[i], options)
             results.append(x + 1 if nested.form is Form.SCAN and isinstance(x, int) else x)
         bodies = [actions for actions, _ in walks]
-        return Enter(nested, bodies, passed, test, gathered, unfetched), results
+        entering = weights_in(
+            [*[Origin.DATA] * (len(operands) - len(carry + stacks)), *carry, *stacks]
+        )
+        derived = (
+            [j for j in gathered if j in entering],
+            [i for i in weights_in(results) if i not in passed],
+        )
+        return Enter(nested, bodies, passed, test, gathered, unfetched, *derived), results
 
     def _scanned(self, stack: AbstractValue) -> AbstractValue:
         """Describes what one iteration of a scan gets of a stack."""
         if isinstance(stack, AbstractWeight) and 0 in stack.separable:
             return self._layer(stack, 0, None, scan=True, squeezed=True)
-        if isinstance(stack, int):
-            return stack - 1 if stack else Origin.DATA
-        return _join([stack])
+        return scanned(stack)
 
     def _masked_inside(self, eqn: core.JaxprEqn, operands: Values) -> set[int]:
         """Finds the leaves that a user's `shard_map` masks, as each device may do differently."""
-        inner = dataclasses.replace(self, uses=[])
+        inner = dataclasses.replace(self, trained=(), uses=[])
         inputs = [x if isinstance(x, AbstractWeight) else Origin.DATA for x in operands]
         inner.walk(eqn.params["jaxpr"], inputs)
         return {x.source.leaf for x in inner.uses if isinstance(x, Fetch) and is_scattered(x.cuts)}
@@ -199,30 +262,42 @@ class _Scope:
     def note_left_sharded(self, values: Values) -> None:
         """Notes values that XLA computes from the masters, which is free unless data must move."""
         for x in weights_in(values).values():
-            if x.moved_by is not None:
+            if x.moved_by is not None and not x.is_derived:
                 self._note_fallback(x.moved_by, [x], gathered=False)
 
     def _fall_back(self, eqn: core.JaxprEqn, values: Values) -> None:
         """Notes weights that are all-gathered whole, for an equation that is left to XLA."""
-        weights = weights_in(values).values()
-        sent = [x for x in weights if not x.opaque]
-        self._note_gather(sent)
-        self._note_fallback(eqn, sent, gathered=True)
-        self._note_fallback(eqn, [x for x in weights if x.opaque], gathered=False)
+        self._note_whole(values)
+        self._note_fallback(eqn, weights_in(values).values())
 
-    def _note_gather(self, values: Values, elementwise: Collection[int] = ()) -> None:
+    def _note_whole(
+        self, values: Values, scattered: Iterable[int] = (), met: Mapping[int, Contact] = {}
+    ) -> None:
+        """Notes all-gathers outside an island, where no mask goes along with the gradient."""
+        sent = [x for x in weights_in(values).values() if not x.opaque]
+        masked = {view.source.leaf for x in sent for view in x.views if is_scattered(view.cuts)}
+        self._note_gather(sent, masked.union(scattered), met)
+
+    def _note_gather(
+        self, values: Values, elementwise: Collection[int] = (), met: Mapping[int, Contact] = {}
+    ) -> None:
         cuts: dict[Source, Any] = {}
         for view in (view for x in weights_in(values).values() for view in x.views):
             cuts[view.source] = view.cuts.union(cuts.get(view.source, ()))
-        self.uses.extend(Fetch(x, self.depth, cuts[x], x.leaf in elementwise) for x in cuts)
+        for x, own in cuts.items():
+            self.uses.append(
+                Fetch(x, self.depth, own, x.leaf in elementwise, met.get(x.leaf, Contact.NONE))
+            )
 
     def _note_fallback(
-        self, eqn: core.JaxprEqn, weights: Iterable[AbstractWeight], *, gathered: bool
+        self, eqn: core.JaxprEqn, weights: Iterable[AbstractWeight], *, gathered: bool = True
     ) -> None:
-        for source in dict.fromkeys(source for x in weights for source in x.sources):
+        for source, opaque in {source: x.opaque for x in weights for source in x.sources}.items():
             # Inside one of JAX's own functions, the user's line is that of the call.
             location = next(filter(None, map(user_line, (eqn, *self.calls))), "")
-            self.uses.append(Fallback(source, eqn.primitive.name, location, gathered))
+            self.uses.append(
+                Fallback(source, eqn.primitive.name, location, gathered and not opaque)
+            )
 
 
 def _defer(eqn: core.JaxprEqn, operands: Values) -> Decision | None:
@@ -240,12 +315,6 @@ def _defer(eqn: core.JaxprEqn, operands: Values) -> Decision | None:
             result = dataclasses.replace(result, moved_by=eqn)
         results.append(result)
     return Defer(chains), results
-
-
-def _join(options: Values) -> AbstractArray:
-    """Describes an array that may be any of these. A weight among them has been all-gathered."""
-    origin = Origin.DATA if Origin.DATA in options else Origin.CONSTANT
-    return next((x for x in options if isinstance(x, int)), origin)
 
 
 def _with_order(use: Fetch | Fallback, order: int) -> Fetch | Fallback:

@@ -39,9 +39,25 @@ def follow_batch(
     def batch_dim(result: int) -> AbstractArray:
         dims = [_declared(mesh_info, eqn, result)]
         dims += [_moved(eqn, i, dim, shape_of(eqn.outvars[result])) for i, dim in batched]
-        return next((dim for dim in dims if dim is not None), origin)
+        dim = next((dim for dim in dims if dim is not None), None)
+        if dim is None:
+            return origin
+        return Origin.DATA if shape_of(eqn.outvars[result])[dim] % mesh_info.size else dim
 
     return list(map(batch_dim, range(len(eqn.outvars))))
+
+
+def join(options: Sequence[object]) -> AbstractArray:
+    """Describes an array that may be any of these. A weight among them counts as a constant."""
+    origin = Origin.DATA if Origin.DATA in options else Origin.CONSTANT
+    return next((x for x in options if isinstance(x, int)), origin)
+
+
+def scanned(stack: object) -> AbstractArray:
+    """Describes what one iteration of a scan gets of a stack."""
+    if isinstance(stack, int):
+        return stack - 1 if stack else Origin.DATA
+    return join([stack])
 
 
 def _declared(mesh_info: MeshInfo, eqn: core.JaxprEqn, result: int) -> int | None:
@@ -52,7 +68,7 @@ def _declared(mesh_info: MeshInfo, eqn: core.JaxprEqn, result: int) -> int | Non
         spec = primitives.placement_spec(eqn)
     else:
         return None
-    splits = enumerate(axes_of(spec or jax.P(), 0, mesh_info.batch_axes))
+    splits = enumerate(axes_of(mesh_info.own_names(spec or jax.P()), 0, mesh_info.batch_axes))
     return next((dim for dim, x in splits if x and mesh_info.count(x) == mesh_info.size), None)
 
 

@@ -14,18 +14,21 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from zeropp_jax._interpreter.actions import Action, Bind, Defer, Enter, SliceLayer
+from zeropp_jax._interpreter.actions import Action, Bind, Defer, Enter, Global, SliceLayer
+from zeropp_jax._interpreter.batch_dims import Origin
 from zeropp_jax._interpreter.expression import Deferred, Expression, linearize, substitute, unstack
+from zeropp_jax._interpreter.global_op import run_global
 from zeropp_jax._interpreter.island import run_island
 from zeropp_jax._interpreter.operation import DeferredOp
 from zeropp_jax._interpreter.prefetch_queue import PrefetchQueue
-from zeropp_jax._jaxpr.higher_order import Form, higher_order
-from zeropp_jax._jaxpr.interpret import bind, interpret, source_of
-from zeropp_jax._sharding.explicit_axes import is_explicit, typed_as, untyped
+from zeropp_jax._jaxpr.higher_order import Form
+from zeropp_jax._jaxpr.interpret import interpret, source_of
+from zeropp_jax._sharding.explicit_axes import bind_typed, is_explicit, untyped
 from zeropp_jax._sharding.mesh_info import MeshInfo
 from zeropp_jax._weights import prefetch_scan, regather
 from zeropp_jax._weights.accumulator import GradAccumulator
-from zeropp_jax._weights.weight import Weight, is_weight
+from zeropp_jax._weights.derived import Derived
+from zeropp_jax._weights.weight import ReadyWeight, Weight, is_weight
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,46 +74,66 @@ class Execution:
         if self.prefetches and _gathers(action, operands):
             operands = self.prefetches.ensure_gathered(self._untyped(operands))
         if isinstance(action, Bind):
-            return self._bind(eqn, self.arrays(operands, gather=action.gather))
+            return bind_typed(self.mesh_info, eqn, self.arrays(operands, gather=action.gather))
         operands = self._untyped(operands)
         match action:
             case Defer(chains):
                 return [_defer(chain, operands) for chain in chains]
             case SliceLayer():
                 return _slice_layers(eqn, action, operands)
+            case Global():
+                return self._global(eqn, action, operands)
             case Enter(nested, bodies) if nested.form is Form.CALL:
                 return self.run(nested.bodies[0], bodies[0], operands)
             case Enter():
                 return self._enter(eqn, action, operands)
         return run_island(self.mesh_info, eqn, action, operands, self.refetch)
 
-    def _bind(self, eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-        nested = higher_order(eqn)
-        if nested and nested.form is Form.CUSTOM_DERIVATIVE:  # Its rule expects JAX arrays.
-            operands = [x if isinstance(x, jax.Array | jax.Ref) else jnp.array(x) for x in operands]
-        with eqn.ctx.manager:
-            if is_explicit(self.mesh_info):
-                pairs = zip(operands, eqn.invars, strict=True)
-                operands = [typed_as(self.mesh_info, x, var.aval) for x, var in pairs]
-            return bind(eqn, operands)
+    def _global(self, eqn: core.JaxprEqn, action: Global, operands: list[Any]) -> list[Any]:
+        def f(arrays: list[Any]) -> list[Any]:
+            return self._untyped(list(bind_typed(self.mesh_info, eqn, arrays)))
+
+        # A derived weight is split along the user's own axes like a weight of its shape.
+        ready = (x for x in linearize(operands)[1] if isinstance(x, ReadyWeight))
+        specs = {x.master.shape: x.route.layout.user_spec for x in ready}
+        return [
+            x.as_weight(self.mesh_info, specs.get(x.value.shape)) if isinstance(x, Derived) else x
+            for x in run_global(self.mesh_info, f, action, operands, self.refetch)
+        ]
+
+    def _derived(self, value: Any) -> Derived:
+        """Computes an expression, or takes an array, as a weight that control flow can pass on."""
+        action = Global([Origin.CONSTANT], [Origin.DATA], [0])
+        value = value if isinstance(value, Expression) else jnp.asarray(value)
+        return run_global(self.mesh_info, list, action, [value], refetch=False)[0]
+
+    def _weights(self, values: Sequence[Any]) -> list[Any]:
+        return [x.as_weight(self.mesh_info) if isinstance(x, Derived) else x for x in values]
 
     def _enter(self, eqn: core.JaxprEqn, action: Enter, operands: list[Any]) -> list[Any]:
         """Runs control flow. Inside it, `None` stands for each weight that is passed through."""
         for i in action.gathered:
-            (operands[i],) = self.arrays([operands[i]], gather=True)
+            if i in action.derived_operands:
+                operands[i] = self._derived(operands[i])
+            else:
+                (operands[i],) = self.arrays([operands[i]], gather=True)
         rules = {
             Form.COND: self._cond,
             Form.REMAT: self._remat,
             Form.SCAN: self._scan,
             Form.WHILE: self._while,
         }
-        results = rules[action.nested.form](eqn, action, operands)
+        results = self._weights(rules[action.nested.form](eqn, action, operands))
         return [operands[action.passed[i]] if x is None else x for i, x in enumerate(results)]
 
     def _body(self, action: Enter, inputs: list[Any], branch: int = 0) -> list[Any]:
         """Runs a body of an entered equation, and returns `None` for each unchanged weight."""
         inner = dataclasses.replace(self, accumulator=GradAccumulator(), prefetches=None)
-        results = inner.run(action.nested.bodies[branch], action.bodies[branch], inputs)
+        results = inner.run(
+            action.nested.bodies[branch], action.bodies[branch], self._weights(inputs)
+        )
+        for i in action.derived_results:
+            results[i] = self._derived(results[i])
         return self.arrays(_without(results, action.passed), gather=True)
 
     def _remat(self, eqn: core.JaxprEqn, action: Enter, operands: list[Any]) -> list[Any]:
@@ -127,7 +150,10 @@ class Execution:
 
     def _scan(self, eqn: core.JaxprEqn, action: Enter, operands: list[Any]) -> list[Any]:
         _, consts, start, scanned = action.nested.split(operands)
-        stacks = [unstack(x, 0) if isinstance(x, Expression) else (x, None) for x in scanned]
+        stacks = [
+            unstack(x, 0) if isinstance(x, Expression) else (x, None)
+            for x in self._weights(scanned)
+        ]
 
         def body(carry: list[Any], layers: list[Any], in_loop: bool) -> tuple[Any, list[Any]]:
             pairs = zip(stacks, layers, strict=True)
@@ -144,6 +170,10 @@ class Execution:
             unfetched={i - len(consts) - len(start) for i in action.unfetched},
             params=eqn.params,
         )
+        # A sink's first dimension numbers the devices.
+        stacked = [
+            x._replace(sink=x.sink.swapaxes(0, 1)) if isinstance(x, Derived) else x for x in stacked
+        ]
         return [*carry, *stacked]
 
     def _while(self, eqn: core.JaxprEqn, action: Enter, operands: list[Any]) -> list[Any]:

@@ -28,8 +28,19 @@ from zeropp_jax._weights.weight import PendingWeight, Weight, ready_hoisted
 class Program:
     """A traced `f(weights, batch, rest)`, with a decision on how to run each of its equations.
 
-    The constructor takes the arguments' types. If the plan is a no-op, every operation runs
-    unchanged. A result that only repeats an argument comes back as `None`.
+    If the plan is a no-op, every operation runs unchanged. A result that only repeats an argument
+    comes back as `None`.
+
+    Args:
+      plan: The plan.
+      trace: The function.
+      weights: The types of its weights.
+      batch: Its batch, or the types of that.
+      rest: The same for its other arrays.
+      trained: The positions of the weights that have gradients.
+      plain: Those of the weights that are replicated, and so are ordinary arrays.
+      outside: The positions, among all inputs of the jaxpr, of other arrays that are weights too.
+        They follow the `weights` in every list.
 
     Attributes:
       usages: How `f` uses each weight.
@@ -44,11 +55,16 @@ class Program:
         weights: Sequence[jax.ShapeDtypeStruct],
         batch: Sequence[Any],
         rest: Sequence[Any],
+        *,
+        trained: Collection[int] = (),
+        plain: Collection[int] = (),
+        outside: Collection[int] = (),
     ) -> None:
         mesh_info, batch_dim = plan.mesh_info, plan.batch_dim
         self._mesh_info, self._dtypes = mesh_info, [weight.dtype for weight in weights]
         self._jaxpr, consts, self._auto = trace.jaxpr, trace.closure, trace.is_auto
         self._closure, self._rest, self.is_new = consts, rest, trace.is_new
+        self._plain, self._outside = plain, list(outside)
 
         def size(x: Any) -> int | None:
             dim = batch_dim_of(x, batch_dim)
@@ -62,15 +78,26 @@ class Program:
         batch_size = next(filter(None, map(size, batch or consts)), None)
         inputs = [
             *(abstract(x, not batch and size(x) == batch_size, _origin(x)) for x in consts),
-            *(_abstract_weight(i, x) for i, x in enumerate(weights)),
+            *(
+                Origin.CONSTANT if i in plain else _abstract_weight(i, x)
+                for i, x in enumerate(weights)
+            ),
             *(abstract(x, True, Origin.DATA) for x in batch),
             *(abstract(x, size(x) == batch_size, Origin.DATA) for x in rest),
         ]
-        self._actions, self._results, uses = analyze(mesh_info, batch_size, self._jaxpr, inputs)
+        for i in outside:
+            aval: Any = self._jaxpr.invars[i].aval
+            inputs[i] = _abstract_weight(len(self._dtypes), aval)
+            self._dtypes.append(aval.dtype)
+        self._actions, self._results, uses = analyze(
+            mesh_info, batch_size, () if plan.is_noop else trained, self._jaxpr, inputs
+        )
         if plan.is_noop:
             self._actions = (Bind(gather=False),) * len(self._actions)
-        self.usages = summarize(uses, len(weights))
-        self.from_masters = [isinstance(x, AbstractWeight) for x in self._spread(self._results)]
+        self.usages = summarize(uses, len(self._dtypes))
+        self.from_masters = [
+            isinstance(x, AbstractWeight) and not x.is_derived for x in self._spread(self._results)
+        ]
 
     def weights(self, leaves: Mapping[int, tuple[Any, Route | None, Any]]) -> list[Weight]:
         """Makes the weights for `evaluate`, and all-gathers those whose schedules are hoisted.
@@ -99,7 +126,12 @@ class Program:
         prefetches = PrefetchQueue([weight for _, weight in by_use])
         execution = Execution(self._mesh_info, accumulator=accumulator, prefetches=prefetches)
         with automatic(self._mesh_info):
-            inputs = [*self._closure, *weights, *batch, *rest]
+            count = len(weights) - len(self._outside)
+            inputs = [*self._closure, *weights[:count], *batch, *rest]
+            for i in self._plain:
+                inputs[len(self._closure) + i] = weights[i].as_array(self._mesh_info, False)
+            for i, weight in zip(self._outside, weights[count:], strict=True):
+                inputs[i] = weight
             if checkify.is_checking() and (plain := checkify.without_prints(self._jaxpr)):
                 constant = jax.tree.map(jax.lax.stop_gradient, inputs)
                 unchanged = [Bind(gather=False)] * len(plain.eqns)
@@ -140,8 +172,11 @@ def _origin(constant: Any) -> Origin:
     return Origin.DATA if isinstance(constant, jax.core.Tracer) else Origin.CONSTANT
 
 
-def _abstract_weight(position: int, x: jax.ShapeDtypeStruct) -> AbstractWeight:
-    """Describes a leaf. It is opaque unless its elements can be sent as unsigned integers."""
+def can_be_sent(x: Any) -> bool:
+    """Says whether an array's elements can be sent as unsigned integers, or packed into bytes."""
     is_real = any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool))
-    can_be_sent = x.size > 0 and is_real and jax.dtypes.itemsize_bits(x.dtype) >= 8
-    return AbstractWeight.of_leaf(position, x.shape, opaque=not can_be_sent)
+    return x.size > 0 and is_real and jax.dtypes.itemsize_bits(x.dtype) in (2, 4, 8, 16, 32, 64)
+
+
+def _abstract_weight(position: int, x: jax.ShapeDtypeStruct) -> AbstractWeight:
+    return AbstractWeight.of_leaf(position, x.shape, opaque=not can_be_sent(x))

@@ -20,6 +20,7 @@ class Source:
       repeats: Whether the same slice is taken again: in every iteration of a loop, or by `remat`.
       in_loop: Whether it is a loop that repeats it.
       scanned: Whether a scan took the last slice.
+      is_derived: Whether it is only computed from the leaf, so that its uses send nothing.
     """
 
     leaf: int
@@ -29,10 +30,20 @@ class Source:
     repeats: bool = False
     in_loop: bool = False
     scanned: bool = False
+    is_derived: bool = False
 
     @property
     def stack(self) -> tuple[int, ...]:
         return tuple(sorted(dim for dim, _ in self.picks))
+
+
+class Contact(enum.IntEnum):
+    """How an array meets the batch. For several uses, the highest counts."""
+
+    NONE = enum.auto()
+    BESIDE = enum.auto()  # Every row needs all of it, as with a bias.
+    APPLIED = enum.auto()  # The same in a product, a look-up or a custom rule.
+    ROWS = enum.auto()  # One of its dimensions lines up with the rows, as with labels.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +55,7 @@ class Fetch:
       depth: How many loops enclose the use.
       cuts: The dimensions along which masks, slices and look-ups may leave out entries.
       elementwise: Whether the batch decides for each element if it gets a gradient.
+      contact: How it meets the batch.
       use_order: Sorts uses by the top-level operation that they are in, such as a `remat`.
     """
 
@@ -51,12 +63,13 @@ class Fetch:
     depth: int
     cuts: Cuts = frozenset()
     elementwise: bool = False
+    contact: Contact = Contact.NONE
     use_order: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Fallback:
-    """A use of a weight that is left to XLA's partitioner, which sums its gradient unquantized.
+    """A use of a weight that is neither an island nor a custom rule whose gradient stays partial.
 
     Attributes:
       source: The weight.
@@ -113,6 +126,7 @@ class Usage:
       zeros: Where its gradient may be zero.
       use_order: That of its first `Fetch`.
       fallbacks: The uses that are left to XLA.
+      contact: How it meets the batch.
     """
 
     reuse: Reuse
@@ -121,6 +135,7 @@ class Usage:
     zeros: Zeros = Zeros.ROWS
     use_order: int = 0
     fallbacks: tuple[Fallback, ...] = ()
+    contact: Contact = Contact.NONE
 
 
 def summarize(uses: Sequence[Fetch | Fallback], leaves: int) -> list[Usage]:
@@ -137,7 +152,8 @@ def is_scattered(cuts: Cuts) -> bool:
 
 
 def _summarize_leaf(uses: Sequence[Fetch | Fallback]) -> Usage:
-    fetches = [use for use in uses if isinstance(use, Fetch)]
+    fetches = [x for x in uses if isinstance(x, Fetch) and not x.source.is_derived]
+    derived = [x for x in uses if isinstance(x, Fetch) and x.source.is_derived]
     fallbacks = tuple(use for use in uses if isinstance(use, Fallback))
     stacks = {use.source.stack for use in fetches or uses}
     stack = next(iter(stacks)) if len(stacks) == 1 else ()
@@ -153,7 +169,10 @@ def _summarize_leaf(uses: Sequence[Fetch | Fallback]) -> Usage:
         reuse = Reuse.SHARED if shared else Reuse.ONCE
     slicing = _slicing(sources) if stack else Slicing.NONE
     zeros = _zeros(fetches, shared=shared, irregular=reuse is Reuse.IRREGULAR)
-    return Usage(reuse, slicing, stack, zeros, fetches[0].use_order, fallbacks)
+    if any(x.elementwise or is_scattered(x.cuts) for x in derived):
+        zeros = Zeros.ELEMENTWISE
+    contact = max(x.contact for x in fetches)
+    return Usage(reuse, slicing, stack, zeros, fetches[0].use_order, fallbacks, contact)
 
 
 def _slicing(sources: Sequence[Source]) -> Slicing:

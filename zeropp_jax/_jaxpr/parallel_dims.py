@@ -22,6 +22,8 @@ ParallelDims = dict[int, OperandDims]
 DimsRule = Callable[[Params, Sequence[Shape], Shape], ParallelDims]
 # Takes the parameters, a dimension of the result and a part's size. Returns those that change.
 ResizeRule = Callable[[Params, int, int], Params]
+# Takes the parameters and the operands' shapes. Lists the splits whose results add up to the whole.
+SumRule = Callable[[Params, Sequence[Shape]], list[OperandDims]]
 
 
 def elementwise(_: Params, shapes: Sequence[Shape], result: Shape) -> ParallelDims:
@@ -89,9 +91,9 @@ def reshape(params: Params, shapes: Sequence[Shape], result: Shape) -> ParallelD
 
 
 def dot(params: Params, shapes: Sequence[Shape], _: Shape) -> ParallelDims:
-    contracted, shared = params["dimension_numbers"]
+    summed, shared = params["dimension_numbers"]
     left, right = (
-        [dim for dim in range(len(shapes[i])) if dim not in (*contracted[i], *shared[i])]
+        [dim for dim in range(len(shapes[i])) if dim not in (*summed[i], *shared[i])]
         for i in (0, 1)
     )
     free = [*((dim, None) for dim in left), *((None, dim) for dim in right)]
@@ -101,8 +103,8 @@ def dot(params: Params, shapes: Sequence[Shape], _: Shape) -> ParallelDims:
 def ragged_dot(params: Params, shapes: Sequence[Shape], _: Shape) -> ParallelDims:
     """Splits the rows. Each part needs its own group sizes too, which an island computes."""
     numbers = params["ragged_dot_dimension_numbers"]
-    (contracted, _), (shared, _) = numbers.dot_dimension_numbers
-    rows = tuple(numbers.lhs_ragged_dimensions) == (0,) and tuple(contracted) == (1,)
+    (summed, _), (shared, _) = numbers.dot_dimension_numbers
+    rows = tuple(numbers.lhs_ragged_dimensions) == (0,) and tuple(summed) == (1,)
     plain = len(shapes[0]) == 2 and not shared and params["group_offset"] is None
     return {0: (0,)} if rows and plain else {}
 
@@ -124,6 +126,28 @@ def gather(params: Params, shapes: Sequence[Shape], result: Shape) -> ParallelDi
         for out, dim in windows.items()
         if result[out] == shapes[0][dim] and dim not in numbers.start_index_map
     }
+
+
+def summed_axes(params: Params, _: Any) -> list[OperandDims]:
+    return [(dim,) for dim in params["axes"]]
+
+
+def contracted(params: Params, _: Any) -> list[OperandDims]:
+    return list(zip(*params["dimension_numbers"][0], strict=True))
+
+
+def input_features(params: Params, _: Any) -> list[OperandDims]:
+    """In the convolution that gives a kernel's gradient, these are the rows."""
+    numbers = params["dimension_numbers"]
+    return [(numbers.lhs_spec[1], numbers.rhs_spec[1])] * (params["feature_group_count"] == 1)
+
+
+def scattered_updates(params: Params, shapes: Sequence[Shape]) -> list[OperandDims]:
+    """Splits the indices and the updates. The array that they are added to becomes terms."""
+    numbers = params["dimension_numbers"]
+    indexed = (dim for dim in range(len(shapes[2])) if dim not in numbers.update_window_dims)
+    paired = numbers.scatter_indices_batching_dims
+    return [(None, own, dim) for own, dim in enumerate(indexed) if own not in paired]
 
 
 def resize(param: str) -> ResizeRule:

@@ -56,6 +56,7 @@ class Rules(NamedTuple):
       resize: Adapts its parameters to a part of the result, if they contain the result's shape.
       indices: The operands that index the first one.
       pole: The operand at whose zero it, or its derivative, is not finite.
+      summed: Gives the dimensions that it sums over, along which a sum can be left as terms.
     """
 
     tags: Tag = Tag.NONE
@@ -64,6 +65,7 @@ class Rules(NamedTuple):
     resize: dims.ResizeRule = lambda *_: {}
     indices: slice = slice(0)
     pole: int | None = None
+    summed: dims.SumRule = lambda *_: []
 
 
 def _elementwise(tags: Tag = Tag.NONE, **fields: Any) -> Rules:
@@ -96,12 +98,19 @@ _TABLE = {
     "reduce_and reduce_max reduce_min reduce_or": Rules(
         Tag.REDUCTION | Tag.EXTREME, dims.removing("axes")
     ),
-    "reduce_sum": Rules(Tag.REDUCTION | Tag.SUM | Tag.NONNEGATIVE, dims.removing("axes"), _ALL),
+    "reduce_sum": Rules(
+        Tag.REDUCTION | Tag.SUM | Tag.NONNEGATIVE,
+        dims.removing("axes"),
+        _ALL,
+        summed=dims.summed_axes,
+    ),
     "cumlogsumexp cummax cummin cumprod": Rules(Tag.CUMULATIVE, dims.all_but("axis")),
     "cumsum": Rules(Tag.CUMULATIVE | Tag.NONNEGATIVE, dims.all_but("axis"), _ALL),
     # Products.
-    "conv_general_dilated": Rules(Tag.PRODUCT, dims.convolution),
-    "dot_general": Rules(Tag.PRODUCT | Tag.SUM | Tag.BILINEAR | Tag.NONNEGATIVE, dims.dot),
+    "conv_general_dilated": Rules(Tag.PRODUCT, dims.convolution, summed=dims.input_features),
+    "dot_general": Rules(
+        Tag.PRODUCT | Tag.SUM | Tag.BILINEAR | Tag.NONNEGATIVE, dims.dot, summed=dims.contracted
+    ),
     "ragged_dot_general": Rules(Tag.PRODUCT, dims.ragged_dot),
     # Shapes and indexing.
     "broadcast_in_dim": Rules(
@@ -129,7 +138,12 @@ _TABLE = {
     "imag optimization_barrier psum psum_invariant pvary": Rules(linear=_ALL),
     "random_bits random_gamma": Rules(Tag.RANDOM),
     "scatter scatter-sub": Rules(Tag.SCATTER, linear=slice(0, 3, 2), indices=slice(1, 2)),
-    "scatter-add": Rules(Tag.SCATTER | Tag.SUM, linear=slice(0, 3, 2), indices=slice(1, 2)),
+    "scatter-add": Rules(
+        Tag.SCATTER | Tag.SUM,
+        linear=slice(0, 3, 2),
+        indices=slice(1, 2),
+        summed=dims.scattered_updates,
+    ),
     "scatter-max scatter-min scatter-mul": Rules(Tag.SCATTER, indices=slice(1, 2)),
 }
 RULES = {name: entry for names, entry in _TABLE.items() for name in names.split()}
@@ -163,6 +177,11 @@ def parallel_dims(eqn: core.JaxprEqn) -> dims.ParallelDims:
         return {}
     found = rule(eqn.params, shapes, shape_of(eqn.outvars[0]))
     return {out: (*split, *[None] * (len(shapes) - len(split))) for out, split in found.items()}
+
+
+def summed_dims(eqn: core.JaxprEqn) -> list[dims.OperandDims]:
+    """Lists the ways to split the operands so that the parts' results add up to the whole."""
+    return rules_of(eqn).summed(eqn.params, list(map(shape_of, eqn.invars)))
 
 
 def shape_of(var: Any) -> tuple[int, ...]:

@@ -12,8 +12,10 @@ A query such as `Zero.report` traces under `recording(False)`, and so writes to 
 """
 
 import collections
+import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -36,6 +38,17 @@ class _Note:
 _NOTES = collections.deque[_Note](maxlen=16)
 # It is part of `jit`'s cache key, so a function that a query has traced is traced again for a step.
 recording = jax.make_user_context(True)
+_OUTER_TRACE = contextvars.ContextVar[Any]("outer_trace", default=None)
+
+
+@contextlib.contextmanager
+def same_program() -> Iterator[None]:
+    """Lets an update that is traced by itself find the notes of the program that it is part of."""
+    token = _OUTER_TRACE.set(_OUTER_TRACE.get() or core.get_opaque_trace_state())
+    try:
+        yield
+    finally:
+        _OUTER_TRACE.reset(token)
 
 
 def record(
@@ -123,7 +136,7 @@ def _forget_scaling(notes: Iterable[_Note]) -> None:
 def _trace_of(tree: PyTree) -> Any:
     """Identifies the program that is being traced, or returns `None` if `tree` is concrete."""
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
-    return core.get_opaque_trace_state() if traced else None
+    return (_OUTER_TRACE.get() or core.get_opaque_trace_state()) if traced else None
 
 
 def _in_same_trace(tree: PyTree, notes: Iterable[_Note]) -> list[_Note]:

@@ -12,6 +12,7 @@ from zeropp_jax._optim.gradient_notes import ScalingCheck, maybe_frozen
 from zeropp_jax._optim.loss_scale import check_transformation, skip_non_finite
 from zeropp_jax._optim.masters import is_narrow, with_masters
 from zeropp_jax._optim.offload import offloaded_update
+from zeropp_jax._optim.products import with_products_in_node
 from zeropp_jax._params.init import create
 from zeropp_jax._plan import Plan
 from zeropp_jax._pytree.trainable import only_trained
@@ -48,7 +49,9 @@ def shard_optimizer(
         given, masters = (map_arrays(shard, only_trained(x, trainable)) for x in (updates, params))
         skips = plan.skips_non_finite(given if masters is None else masters)
         guarded = inner._replace(update=functools.partial(_guarded_update, inner, frozen, skips))
-        apply = with_masters(guarded).update
+        apply = functools.partial(
+            with_products_in_node, plan.mesh_info, with_masters(guarded).update
+        )
         if offload:
             apply = functools.partial(offloaded_update, plan, apply)
         made, state = apply(given, state, masters, **extra)

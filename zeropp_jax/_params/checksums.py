@@ -24,6 +24,7 @@ def sums(plan: Plan, trees: dict[str, Any], f: Callable[..., jax.Array]) -> dict
         copies = tuple(a for a in axes if a not in sum(axes_of(specs[path], 0, axes), ()))
         return jnp.where(lax.axis_index(copies) == 0, f(*arrays), 0) if copies else f(*arrays)
 
+    @jax.named_scope("copy_checks")
     def total(shards: dict[str, Any]) -> jax.Array:
         return lax.psum(jnp.stack([own(path, shards[path]) for path in trees]), axes)
 

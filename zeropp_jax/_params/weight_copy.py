@@ -68,8 +68,8 @@ class WeightCopy:
 
 
 def copy_layout(plan: Plan, layout: Layout) -> Layout:
-    """Returns how a copy is split: like its master in a node at stage 3, and else not at all."""
-    local_dim = layout.local_dim if plan.stage == 3 else None
+    """Returns how a copy is split: like its master in a node, or not at all."""
+    local_dim = layout.local_dim if plan.splits_copies else None
     return dataclasses.replace(layout, local_dim=local_dim, node_dim=None)
 
 
@@ -165,9 +165,9 @@ def copy_route(plan: Plan, path: str, master: Any, dtype: jnp.dtype, codec: Code
     """Returns the route from a master's shards to each device's part of its copy."""
     layout = plan.layout(path, master)
     return make_route(
-        layout.node_part() if plan.stage == 3 else layout,
+        layout.node_part() if plan.splits_copies else layout,
         master.dtype,
-        dtype if jax.dtypes.itemsize_bits(dtype) >= 8 else jnp.dtype(jnp.float32),
+        dtype,
         codec,
         (None, None),
         force_codecs=plan.force_codecs,

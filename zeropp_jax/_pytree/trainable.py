@@ -74,6 +74,11 @@ def classify(params: PyTree, pure: PyTree, trainable: Any, min_size: int = 0) ->
     return [NamedLeaf(x.path, x.array, role) for x, role in zip(leaves, roles, strict=True)]
 
 
+def is_overwritten(path: str) -> bool:
+    """Says whether a leaf's gradient is its next value, as for the scales of Flax's fp8 layers."""
+    return "_overwrite_with_gradient" in path.split("/")
+
+
 def only_trained(tree: PyTree, trainable: Any) -> PyTree:
     """Replaces each leaf that is not trained by `None`, which Optax passes over."""
     if tree is None:

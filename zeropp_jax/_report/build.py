@@ -24,6 +24,7 @@ from zeropp_jax._pytree.trainable import Role
 from zeropp_jax._pytree.tree import PyTree, split_arrays, trace_with_aux
 from zeropp_jax._report.leaf_bytes import copy_bytes, shard_bytes, sink_bytes
 from zeropp_jax._report.report import LeafReport, Report
+from zeropp_jax._sharding.mesh_info import axes_of
 from zeropp_jax._step.call import prepare_call
 from zeropp_jax._step.gradients import differentiate
 from zeropp_jax._step.leaves import Leaf
@@ -52,8 +53,8 @@ def report(
     graph = Graph((params, args, kwargs))
     arrays, rebuild = split_arrays(graph.pure)
 
-    def step(arrays: list[Any]) -> tuple[Any, list[Leaf]]:
-        params, args, kwargs = graph.merge(rebuild(arrays))
+    def step(tracers: list[Any]) -> tuple[Any, Any]:
+        params, args, kwargs = graph.merge(rebuild(tracers))
         weight_copy = kwargs.pop("weight_copy", None)
         kwargs.pop("loss_scale", None)  # It changes no traffic.
         call = prepare_call(plan, f, trainable, params, args, kwargs, microbatches, weight_copy)
@@ -66,10 +67,16 @@ def report(
             out = [_first(call.run([])[0])]
         if any(map(_is_refreshed, call.leaves)):
             out.append(refresh(plan, weight_copy, params, codec))
-        return out, list(map(_without_tracers, call.leaves))
+        given = dict(zip(map(id, tracers), arrays, strict=True))
+        outside = [
+            dataclasses.replace(x, array=given.get(id(x.array), x.array)) for x in call.outside
+        ]
+        return out, (list(map(_without_tracers, call.leaves)), list(filter(_is_sharded, outside)))
 
     with gradient_notes.recording(False):  # A report must not change later optimizer updates.
-        received, leaves = trace_with_aux(step, lambda g: received_bytes(mesh_info, g, arrays))
+        received, (leaves, outside) = trace_with_aux(
+            step, lambda g: received_bytes(mesh_info, g, arrays)
+        )
     devices = mesh_info.local_size * mesh_info.count(mesh_info.user_axes)
     refreshed = list(filter(_is_refreshed, leaves))
     differences = {x.path: difference_route(plan, x.path, x.array, codec) for x in refreshed}
@@ -99,15 +106,31 @@ def report(
         microbatches=microbatches.count,
         backend=", ".join(sorted({x.implementation or default for x in codecs})) or default,
         options=options,
-        leaves=tuple(_describe(plan, x, x.path in differences) for x in leaves),
+        leaves=tuple(_describe(plan, x, x.path in differences) for x in [*leaves, *outside]),
         parameter_bytes=sum(size for _, size in masters),
         trained_bytes=sum(size for _, size in trained),
         moment_bytes=sum(2 * size if is_narrow(x) else size for x, size in trained),
         weight_copy_bytes=_weight_copy_bytes(plan, leaves),
         gradient_buffer_bytes=sum(map(sink_bytes, routes)),
-        cross_node_bytes=devices * received[1],
+        cross_node_bytes=devices * (received[1] + sum(map(_fetched_bytes, outside))),
         in_node_bytes=devices * received[0],
     )
+
+
+def _is_sharded(leaf: Leaf) -> bool:
+    """Says whether a weight outside `params` is in fact split, which a traced step cannot see."""
+    sharding = (
+        None if isinstance(leaf.array, jax.core.Tracer) else getattr(leaf.array, "sharding", None)
+    )
+    return sharding is not None and not sharding.is_fully_replicated
+
+
+def _fetched_bytes(leaf: Leaf) -> int:
+    """Counts what a device receives of such a weight across nodes, in a hop that XLA adds."""
+    mesh_info = leaf.layout.mesh_info
+    spec = mesh_info.own_names(getattr(leaf.array.sharding, "spec", jax.P()))
+    parts = mesh_info.count(sum(axes_of(spec, 0, mesh_info.inter_node_axes), ()))
+    return shard_bytes(leaf.layout, leaf.array) // parts * (parts - 1)
 
 
 def _without_tracers(leaf: Leaf) -> Leaf:
@@ -118,7 +141,7 @@ def _without_tracers(leaf: Leaf) -> Leaf:
 def _weight_copy_bytes(plan: Plan, leaves: Sequence[Leaf]) -> int:
     """Counts a whole copy twice unless it is refreshed, since only then is it healed in place."""
     held = sum(copy_bytes(plan, x.layout, x.route, x.copy) for x in leaves)
-    if plan.stage == 3 or any(map(_is_refreshed, leaves)):
+    if plan.splits_copies or any(map(_is_refreshed, leaves)):
         return held
     return held + sum(copy_bytes(plan, x.layout, None, x.copy) for x in leaves)
 
@@ -174,7 +197,9 @@ def _describe(plan: Plan, leaf: Leaf, sends_differences: bool) -> LeafReport:
     sharers = plan.mesh_info.size // plan.mesh_info.replicas
     if plan.stage > 0 and shards < sharers:
         notes.append("replicated" if shards == 1 else f"{sharers // shards} copies")
-    if leaf.role is not Role.TRAINED:
+    if leaf.is_outside:
+        notes.append("frozen, outside the parameters")
+    elif leaf.role is not Role.TRAINED:
         notes.append("frozen" if leaf.copy is None else "frozen, with a persistent copy")
     elif leaf.copy is not None:
         notes.append("with a persistent copy")
@@ -189,11 +214,12 @@ def _describe(plan: Plan, leaf: Leaf, sends_differences: bool) -> LeafReport:
     return LeafReport(
         path=leaf.path,
         shape=leaf.array.shape,
-        spec=layout.spec,
+        spec=plan.mesh_info.user_names(layout.spec),
         shards=shards * math.prod(map(plan.mesh_info.count, layout.user_spec)),
         status="fallback" if fallbacks else status,
         fallbacks=tuple(dict.fromkeys(fallback.operation for fallback in fallbacks)),
         note="; ".join(notes),
+        outside=leaf.is_outside,
     )
 
 

@@ -21,6 +21,7 @@ class LeafReport:
         codec; `"fallback"` if some use is left to XLA; `"local"` if it never has to be sent.
       fallbacks: The operations at which it falls back.
       note: Why it is treated differently from most, if it is.
+      outside: Whether it is no part of the first argument, as a teacher after the batch is not.
     """
 
     path: str
@@ -30,6 +31,7 @@ class LeafReport:
     status: str
     fallbacks: tuple[str, ...]
     note: str
+    outside: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,7 +52,7 @@ class Report:
       backend: The kernels that the codecs run on: `"mosaic_gpu"`, `"mosaic_tpu"` or `"xla"`. If
         codecs name different ones, all of those, with commas.
       options: For each ZeRO++ option, `"off"`, its setting, or `"inactive"` and the reason.
-      leaves: Each parameter.
+      leaves: Each parameter, and then each sharded weight outside the first argument.
       parameter_bytes: One device's masters.
       trained_bytes: Those that are trained. Gradients take the same.
       moment_bytes: Each optimizer moment, which is float32 for a 16-bit leaf too.
@@ -79,8 +81,8 @@ class Report:
 
     @property
     def parameters(self) -> int:
-        """The number of parameters."""
-        return sum(math.prod(leaf.shape) for leaf in self.leaves)
+        """The number of parameters in the first argument."""
+        return sum(math.prod(leaf.shape) for leaf in self.leaves if not leaf.outside)
 
     @property
     def cross_node_bits_per_parameter(self) -> float:

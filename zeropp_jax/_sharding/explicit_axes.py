@@ -10,9 +10,12 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+from jax.extend import core
 from jax.sharding import NamedSharding, PartitionSpec
 
 from zeropp_jax._jaxpr import checkify
+from zeropp_jax._jaxpr.interpret import bind
 from zeropp_jax._pytree.tree import PyTree, split_arrays, to_host
 from zeropp_jax._sharding.mesh_info import MeshInfo, only
 
@@ -29,7 +32,7 @@ def automatic(mesh_info: MeshInfo, auto: bool = True) -> contextlib.AbstractCont
     """Returns a context in which all axes are Auto, or without `auto` as the user made them."""
     if not is_explicit(mesh_info):
         return contextlib.nullcontext()
-    mesh = mesh_info.auto_mesh if auto else mesh_info.mesh
+    mesh = mesh_info.auto_mesh if auto else mesh_info.user_mesh
     return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
 
 
@@ -45,8 +48,9 @@ def typed(mesh_info: MeshInfo, x: Any, spec: PartitionSpec) -> Any:
     """Gives an array the type that the user expects: split by `spec` along the Explicit axes."""
     if not is_explicit(mesh_info):
         return x
+    spec = only(mesh_info.own_names(spec), mesh_info.mesh.explicit_axes)
     with automatic(mesh_info, False):
-        return jax.sharding.reshard(x, mesh_info.sharding(only(spec, mesh_info.mesh.explicit_axes)))
+        return jax.sharding.reshard(x, mesh_info.sharding(spec))
 
 
 def typed_as(mesh_info: MeshInfo, x: Any, aval: Any) -> Any:
@@ -57,6 +61,22 @@ def typed_as(mesh_info: MeshInfo, x: Any, aval: Any) -> Any:
     if mesh.are_all_axes_auto:
         return untyped(mesh_info, x)
     return typed(mesh_info, x, aval.sharding.spec)
+
+
+def bind_typed(mesh_info: MeshInfo, eqn: core.JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+    """Applies an equation to other operands, on the axes and in the types of its trace."""
+    if eqn.primitive.name.startswith("custom_"):  # A custom rule expects JAX arrays.
+        operands = [x if isinstance(x, jax.Array | jax.Ref) else jnp.array(x) for x in operands]
+    with eqn.ctx.manager:
+        return bind(eqn, typed_operands(mesh_info, eqn, operands))
+
+
+def typed_operands(
+    mesh_info: MeshInfo, eqn: core.JaxprEqn, operands: Sequence[Any]
+) -> Sequence[Any]:
+    if not is_explicit(mesh_info):
+        return operands
+    return [typed_as(mesh_info, x, var.aval) for x, var in zip(operands, eqn.invars, strict=True)]
 
 
 def constrained(mesh_info: MeshInfo, x: Any, spec: PartitionSpec) -> jax.Array:

@@ -27,7 +27,7 @@ class Layout:
       user_spec: For each dimension, the user's own axes that split it.
       local_dim: The dimension split inside a node, or `None` if all its devices hold the same.
       node_dim: The same across nodes. If it equals `local_dim`, the node is the minor index, so
-        that neither all-gather has to reorder anything.
+        that neither all-gather has to reorder anything. Along a `data_axis` it is the major one.
       stack: The dimensions that number layers, ascending.
       lined_up: Whether the nodes did split a dimension that numbers layers, which has since been
         all-gathered. `node_dim` is then `None`, but each node still sums only its own layers.
@@ -97,8 +97,8 @@ class Layout:
     def rows_in_leaf(self) -> Rows:
         """Where the codec's rows lie in the leaf itself, so that no copy has to line them up."""
         # Each split becomes a dimension of its own, just before the one that it divides.
-        splits = enumerate((self.local_dim, self.node_dim))
-        places = [(dim or 0, axis) for axis, dim in splits]
+        ranks = (1, 0) if self.mesh_info.data_axis else (0, 1)
+        places = [(self.local_dim or 0, ranks[0]), (self.node_dim or 0, ranks[1])]
         places += [(dim, 2) for dim in range(len(self.shape))]
         order, sizes = sorted(places), (*self.parts, *self.shard_shape)
         axes = (*places[:2], *((dim, 2) for dim in self.stack))
@@ -109,7 +109,8 @@ class Layout:
     def spec(self) -> PartitionSpec:
         """The master's sharding."""
         axes, mesh_info = list(self.user_spec), self.mesh_info
-        for axis, dim in (mesh_info.local, self.local_dim), (mesh_info.node, self.node_dim):
+        splits = [(mesh_info.local, self.local_dim), (mesh_info.node, self.node_dim)]
+        for axis, dim in reversed(splits) if mesh_info.data_axis else splits:
             if axis and dim is not None:
                 axes[dim] += (axis,)
         return spec_of(axes)

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from zeropp_jax._errors import warn
 from zeropp_jax._sharding.layout import Layout
 from zeropp_jax._sharding.mesh_info import Axes, MeshInfo, axes_of
 from zeropp_jax._sharding.rules import Rule, matches, ruled
@@ -48,7 +49,7 @@ def check_rules(rules: Sequence[Rule], wholes: dict[str, Layout]) -> None:
         ):
             raise ValueError(
                 f"rules asks for spec={spec} of {path}, but its shape {whole.shape} has too few "
-                f"dimensions, or the mesh {dict(mesh_info.mesh.shape)} does not divide them: "
+                f"dimensions, or the mesh {dict(mesh_info.user_mesh.shape)} does not divide them: "
                 "choose another spec, or narrow the pattern."
             )
         dim = ruled(rules, path, "dim")
@@ -59,6 +60,22 @@ def check_rules(rules: Sequence[Rule], wholes: dict[str, Layout]) -> None:
                 f"dimension that {nodes} nodes or {local_size} devices a node divide: choose "
                 "another, or narrow the pattern."
             )
+
+
+def warn_if_unsharded(mesh_info: MeshInfo, layouts: dict[str, Layout]) -> None:
+    """Warns if the devices divide so few of these leaves that each would hold most of the state."""
+    local_size, nodes = _sharers(mesh_info)
+    whole = {path: math.prod(x.shape) for path, x in layouts.items()}
+    held = {path: math.prod(x.shard_shape) for path, x in layouts.items()}
+    share, devices = sum(held.values()) / max(sum(whole.values()), 1), local_size * nodes
+    if share > max(0.5, 1.5 / devices):
+        path = max(held, key=held.__getitem__)
+        warn(
+            f"Each device holds {share:.0%} of the parameters and of their optimizer state, and "
+            f"not 1/{devices}: {nodes} x {local_size} devices divide no dimension of leaves such "
+            f"as {path or 'the only one'}, of shape {layouts[path].shape}. Use a number of devices "
+            "that divides the model's width, or a width that they divide."
+        )
 
 
 def _sharers(mesh_info: MeshInfo) -> tuple[int, int]:
@@ -90,5 +107,7 @@ def _best_layout(whole: Layout, dims: Sequence[int]) -> Layout:
         for local, node in itertools.product(*map(divided_by, sharers))
         if local is None or local != node or shape[local] % math.prod(sharers) == 0
     ]
+    if whole.mesh_info.data_axis:  # The user's mesh can split a dimension only over all of it.
+        pairs = [(local, node) for local, node in pairs if local == node]
     local_dim, node_dim = min(pairs, key=cost)
     return dataclasses.replace(whole, local_dim=local_dim, node_dim=node_dim)

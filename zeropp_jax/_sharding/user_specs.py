@@ -54,6 +54,9 @@ class UserSpecs:
         """Returns a leaf's split. One that nothing is known of has none."""
         return self._stated(path, shape) or self._recall(path, shape) or ((),) * len(shape)
 
+    def knows(self, path: str, shape: tuple[int, ...]) -> bool:
+        return (self._stated(path, shape) or self._recall(path, shape)) is not None
+
     def learn(self, tree: PyTree, *, new: bool = False, in_use: bool = False) -> None:
         """Remembers the splits in a tree, in place of any earlier ones of the same leaves.
 
@@ -82,8 +85,8 @@ class UserSpecs:
             if not self._divides(spec, x.shape):
                 raise ValueError(
                     f"{name} is to be split as {spec}, but those axes of the mesh "
-                    f"{dict(self.mesh_info.mesh.shape)} do not divide its shape {x.shape}: change "
-                    "either."
+                    f"{dict(self.mesh_info.user_mesh.shape)} do not divide its shape {x.shape}: "
+                    "change either."
                 )
             seen = self.tables[0].setdefault((self.mesh_info, x.shape), {})
             if new and hidden and seen.get(_keys(path), spec) != spec:

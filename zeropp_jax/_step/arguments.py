@@ -5,6 +5,7 @@ order. Its *flat outputs* are the arrays that it returns, and then those that it
 Variables.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -61,6 +62,7 @@ class Arguments:
       batch: The arrays of `whole_batch`.
       rest: All other arrays, the state of NNX objects included.
       plain: For each array of `rest`, whether it is outside all NNX objects.
+      others: For each argument but `params` and the batch, its arrays' paths by place in `rest`.
       inputs: The flat inputs: the weights' masters, `batch` and `rest`.
       has_objects: Whether any argument holds an NNX object or Variable.
     """
@@ -99,6 +101,13 @@ class Arguments:
         self.rest, self._rebuild_rest = split_arrays(
             (replicated, pure_others[:at], pure_others[at + 1 :])
         )
+        names = [*(f"args/{i}" for i in range(len(args))), *kwargs]
+        places = itertools.count(len(state))
+        self.others = [
+            {next(places): path for path, _ in named_arrays({names[i]: x})}
+            for i, x in enumerate(pure_others)
+            if i != at
+        ]
         self.inputs = [*(x.array for x in self.weights), *self.batch, *self.rest]
         held = set(map(id, jax.tree.leaves(list(self._graph.variables.values()))))
         self.plain = [id(x) not in held for x in [x.array for x in state] + self.rest[len(state) :]]

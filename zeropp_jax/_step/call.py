@@ -1,7 +1,7 @@
 """Prepares one call of a user's function: flattens it, traces it, and routes each weight."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -14,12 +14,13 @@ from zeropp_jax._params.weight_copy import WeightCopy, as_if_copied
 from zeropp_jax._plan import Plan
 from zeropp_jax._pytree.flax_boxes import is_variable, nnx
 from zeropp_jax._pytree.nnx_mutations import Mutation
-from zeropp_jax._pytree.trainable import CAST, Role
+from zeropp_jax._pytree.trainable import CAST, Role, is_overwritten
 from zeropp_jax._pytree.tree import is_inexact, leaf_types, trace_with_aux
 from zeropp_jax._sharding.explicit_axes import constrained, is_explicit, typed
 from zeropp_jax._step.arguments import BATCHED_STATE, Arguments, OutputInfo
 from zeropp_jax._step.leaves import Leaf, is_rounded, kept_in_float32, leaves_of, type_of
 from zeropp_jax._step.microbatches import MicrobatchLoss, MicrobatchOptions
+from zeropp_jax._step.outside_weights import Group, find_outside_weights
 from zeropp_jax._step.routing import route_leaves
 from zeropp_jax._weights.accumulator import GradAccumulator
 from zeropp_jax._weights.weight import Weight
@@ -39,6 +40,7 @@ class Call:
       microbatch: The function of one micro-batch, if a loop runs over several.
       program: The traced function. `None` if it can simply be called, as on one device.
       info: What the outputs of `program` stand for.
+      outside: The weights among its other arrays, which follow `leaves` in lists of weights.
     """
 
     plan: Plan
@@ -48,12 +50,18 @@ class Call:
     microbatch: MicrobatchLoss | None = None
     program: Program | None = None
     info: OutputInfo | None = None
+    outside: Sequence[Leaf] = ()
 
     @property
     def trained(self) -> list[Any]:
         """The arrays to differentiate by. None is float16, where unscaled gradients underflow."""
         arrays = (leaf.array for leaf in self.leaves if leaf.role is Role.TRAINED)
         return [x.astype(jnp.float32) if x.dtype == jnp.float16 else x for x in arrays]
+
+    @property
+    def overwritten(self) -> set[int]:
+        """The positions of the leaves whose gradient is their next value, and so is no sum."""
+        return {i for i, x in enumerate(self.leaves) if is_overwritten(x.path)}
 
     def run(self, trained: Sequence[Any]) -> tuple[Any, State]:
         """Runs the function on the whole batch. Returns its result, and the state for `update`."""
@@ -112,13 +120,13 @@ class Call:
                 return x if isinstance(x, jax.Array) else jnp.asarray(x)
             return constrained(self.plan.mesh_info, x, leaf.layout.spec)
 
-        return list(map(master, self.leaves))
+        return [*map(master, self.leaves), *(x.array for x in self.outside)]
 
     def weights(self, masters: Iterable[tuple[int, jax.Array]]) -> list[Weight]:
         """Makes the program's weights from masters, each given with its position in `leaves`."""
         assert self.program is not None
-        leaves = ((i, master, self.leaves[i]) for i, master in masters)
-        return self.program.weights({i: (m, x.route, x.copy) for i, m, x in leaves})
+        leaves = [*self.leaves, *self.outside]
+        return self.program.weights({i: (x, leaves[i].route, leaves[i].copy) for i, x in masters})
 
     def weight_types(self) -> list[jax.ShapeDtypeStruct]:
         """Returns the type in which the function sees each weight."""
@@ -172,8 +180,35 @@ def _analyse(call: Call, trace: Trace, info: OutputInfo) -> Call:
     if _rounds_frozen(call) and (kept := kept_in_float32(call.plan, call.leaves, trace)):
         call = dataclasses.replace(call, leaves=[kept.get(i, x) for i, x in enumerate(call.leaves)])
         trace = Casts(trace, kept).retraced(call.plan.mesh_info, *call.input_types())
-    program = Program(call.plan, trace, *call.input_types())
-    return dataclasses.replace(call, program=program, info=info)
+    trained = {i for i, x in enumerate(call.leaves) if x.role is Role.TRAINED}
+
+    def analyse(outside: Collection[int]) -> Program:
+        inputs, plain = call.input_types(), call.overwritten
+        return Program(call.plan, trace, *inputs, trained=trained, plain=plain, outside=outside)
+
+    program, outside = find_outside_weights(call.plan, _other_arrays(call, trace), analyse)
+    return dataclasses.replace(call, program=program, info=info, outside=outside)
+
+
+def _other_arrays(call: Call, trace: Trace) -> list[Group]:
+    """Lists the other arguments and the closure, without what differs between micro-batches."""
+    given, part = call.arguments, call.microbatch
+    start = len(call.leaves) + len(given.batch)
+
+    def varies(i: int) -> bool:
+        return part is not None and (
+            part.dims[len(given.batch) + i] is not None or start + i in part.targets
+        )
+
+    groups = [
+        {
+            len(trace.closure) + start + i: (path, given.rest[i])
+            for i, path in paths.items()
+            if not varies(i)
+        }
+        for paths in given.others
+    ]
+    return [*groups, {i: (f"closure/{i}", x) for i, x in enumerate(trace.closure)}]
 
 
 def _check_masters_are_not_rounded(call: Call, weight_copy: WeightCopy | None) -> None:
@@ -197,6 +232,7 @@ def _check_masters_are_not_rounded(call: Call, weight_copy: WeightCopy | None) -
 
 def _route(call: Call) -> Call:
     assert call.program is not None
-    is_looped = call.microbatch is not None
-    leaves = route_leaves(call.plan, call.leaves, call.program.usages, accumulating=is_looped)
-    return dataclasses.replace(call, leaves=leaves)
+    is_looped, count = call.microbatch is not None, len(call.leaves)
+    leaves = [*call.leaves, *call.outside]
+    leaves = route_leaves(call.plan, leaves, call.program.usages, accumulating=is_looped)
+    return dataclasses.replace(call, leaves=leaves[:count], outside=leaves[count:])

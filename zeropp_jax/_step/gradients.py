@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from zeropp_jax._interpreter import Program
-from zeropp_jax._pytree.trainable import Role
+from zeropp_jax._pytree.trainable import Role, is_overwritten
 from zeropp_jax._sharding.explicit_axes import automatic, typed, untyped
 from zeropp_jax._step.call import Call, State
 from zeropp_jax._step.microbatches import CountingPass, fold_key
@@ -53,7 +53,11 @@ def differentiate(
 
         gradients, (value, out, state) = jax.grad(loss, has_aux=True)(call.trained)
     if scale is not None:
-        gradients = [(x / scale).astype(x.dtype) for x in gradients]
+        paths = [x.path for x in call.leaves if x.role is Role.TRAINED]
+        pairs = zip(paths, gradients, strict=True)
+        gradients = [
+            x if is_overwritten(path) else (x / scale).astype(x.dtype) for path, x in pairs
+        ]
     return value, out, state, gradients
 
 
@@ -75,7 +79,7 @@ class _MicrobatchLoop:
         call, mesh_info, targets = self._call, self._mesh_info, self._part.targets
         (masters, sinks), reduce, weights = jax.vjp(self._prepare, call.trained, has_aux=True)
         with automatic(mesh_info):
-            inputs = [*(x.master for x in weights), *self._arrays]
+            inputs = [*(x.master for x in weights[: len(call.leaves)]), *self._arrays]
             start = {i: inputs[i] for i in targets if i is not None}
             counts = [jnp.zeros(x.shape.shape, x.shape.dtype) for x in self._part.totals]
             for count in self._part.counts:
@@ -102,7 +106,8 @@ class _MicrobatchLoop:
         """Makes the weights. The trained ones' masters and sinks are what gradients flow to."""
         weights = self._call.weights(enumerate(self._call.masters(trained)))
         positions = [i for i, x in enumerate(self._call.leaves) if x.role is Role.TRAINED]
-        return ({i: weights[i].master for i in positions}, grad_sinks(weights)), weights
+        sinks = grad_sinks(weights[: len(self._call.leaves)])
+        return ({i: weights[i].master for i in positions}, sinks), weights
 
     def _zeros(self, position: int, master: jax.Array) -> jax.Array:
         zeros = jnp.zeros(master.shape, jnp.promote_types(master.dtype, jnp.float32))
@@ -143,11 +148,15 @@ class _MicrobatchLoop:
         self, count: CountingPass, weights: list[Weight], start: Carried, counts: Any
     ) -> list[Any]:
         """Fills in some of `counts`, such as the number of tokens, by a pass over the batch."""
-        program = Program(self._call.plan, count.trace, *self._call.input_types())
+        program = Program(
+            self._call.plan, count.trace, *self._call.input_types(), plain=self._call.overwritten
+        )
 
         def iteration(carried: Carried, microbatch: Any) -> tuple[Carried, dict[int, jax.Array]]:
             batch, rest = self._inputs(carried, microbatch, counts)
-            outputs = program.evaluate(weights, batch, rest, GradAccumulator())
+            outputs = program.evaluate(
+                weights[: len(self._call.leaves)], batch, rest, GradAccumulator()
+            )
             return self._carry(carried, outputs), {i: outputs[x] for i, x in count.totals.items()}
 
         _, parts = lax.scan(iteration, start, self._microbatches)
@@ -162,12 +171,14 @@ class _MicrobatchLoop:
         """
         (totals, carried), (microbatch, share) = carry, xs
         batch, rest = self._inputs(carried, microbatch, counts)
-        changed = {i: x for i, x in carried.items() if i < len(weights)}
+        changed = {i: x for i, x in carried.items() if i < len(self._call.leaves)}
         remade = dict(zip(changed, self._call.weights(changed.items()), strict=True))
         weights = [remade.get(i, weight) for i, weight in enumerate(weights)]
 
         def forward(totals: Any) -> tuple[Any, list[Any]]:
-            accumulator = GradAccumulator(dict(totals[0]), dict(totals[1]), share)
+            accumulator = GradAccumulator(
+                dict(totals[0]), dict(totals[1]), share, self._call.overwritten
+            )
             outputs = self._program.evaluate(accumulator.attach(weights), batch, rest, accumulator)
             _scalar(self._loss_of(self._info.rebuild(outputs)))
             return (outputs[self._part.loss], (accumulator.masters, accumulator.sinks)), outputs

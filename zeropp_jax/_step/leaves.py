@@ -16,6 +16,7 @@ from zeropp_jax._interpreter.usage import Reuse, Usage
 from zeropp_jax._params import weight_copy
 from zeropp_jax._plan import Plan
 from zeropp_jax._pytree.trainable import NamedLeaf, Role
+from zeropp_jax._pytree.tree import is_inexact
 from zeropp_jax._sharding.explicit_axes import is_explicit
 from zeropp_jax._sharding.layout import Layout
 from zeropp_jax._sharding.rules import ruled
@@ -36,6 +37,7 @@ class Leaf:
       keeps_float32: Whether it skips the compute dtype, since the function would cast it back.
       in_reference_pair: Whether a trained and a copied frozen leaf both have its shape. They may
         be a model and its reference, which must be rounded alike.
+      is_outside: Whether it is no part of `params`, but another argument or closed over.
       usage: How the function uses it. It counts as unused until analysis says otherwise.
       route: How it is communicated. `None` if it never is.
     """
@@ -47,6 +49,7 @@ class Leaf:
     layout: Layout
     keeps_float32: bool = False
     in_reference_pair: bool = False
+    is_outside: bool = False
     usage: Usage = _UNUSED
     route: Route | None = None
 
@@ -56,6 +59,12 @@ class Leaf:
         return (
             self.copy is not None and self.role is not Role.TRAINED and not self.in_reference_pair
         )
+
+    @property
+    def has_sink(self) -> bool:
+        """Whether it may get a gradient. One outside `params` does if the user's `grad` asks."""
+        is_traced = isinstance(self.array, jax.core.Tracer) and is_inexact(self.array)
+        return self.role is Role.TRAINED or (self.is_outside and is_traced)
 
     @property
     def reads_copy(self) -> bool:

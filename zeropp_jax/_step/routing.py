@@ -84,7 +84,7 @@ def choose_route(plan: Plan, leaf: Leaf, *, accumulating: bool, round_pairs: boo
     floor = Level.DEVICE if small else max(_FLOOR_BY_REUSE[usage.reuse], by_split)
     trained = leaf.role is Role.TRAINED
     route = route.with_compute_level(max(compute, floor))
-    route = route.with_sink_level(max(sink, floor) if trained else None)
+    route = route.with_sink_level(max(sink, floor) if leaf.has_sink else None)
     if small:
         schedule = Schedule.BUCKETED if buckets.kind(route) else Schedule.HOISTED
         return dataclasses.replace(route, schedule=schedule, reasons=("small",))
@@ -99,9 +99,13 @@ def choose_route(plan: Plan, leaf: Leaf, *, accumulating: bool, round_pairs: boo
 
 def _levels_by_plan(plan: Plan, leaf: Leaf, accumulating: bool) -> tuple[Level, Level]:
     """Looks up the stage's two levels, and raises them for hpZ or for a persistent copy."""
+    if leaf.is_outside:
+        return Level.NODE, Level.SHARD
     compute, sink = _LEVELS_BY_STAGE[plan.stage]
     if plan.secondary_partition or leaf.reads_copy:
         compute = max(compute, Level.NODE)
+    if leaf.reads_copy and not plan.splits_copies:
+        compute = Level.DEVICE
     if plan.secondary_partition and accumulating and plan.accumulate_in_node:
         sink = Level.NODE
     return compute, sink
@@ -122,7 +126,7 @@ def _choose_formats(
     With `round_pairs`, a leaf in a reference pair is quantized even if its copy is on the device.
     """
     quantize = leaf.role in CAST and plan.quantizes(leaf.path, small=small)
-    on_device = leaf.reads_copy and (plan.stage < 3 or layout.local_dim is None)
+    on_device = leaf.reads_copy and (not plan.splits_copies or layout.local_dim is None)
     quantize_weights = quantize and (not on_device or (leaf.in_reference_pair and round_pairs))
     spans = zero_flags.rows_and_columns(_layer_shape(layout.shape, layout.stack))
     route = make_route(
@@ -137,8 +141,10 @@ def _choose_formats(
         zero_flags.ELEMENTS if leaf.usage.zeros is Zeros.ELEMENTWISE else spans,
         masked=leaf.usage.zeros is Zeros.MASKED,
     )
-    if leaf.reads_copy:  # Below stage 3 the copy is whole. Only a part of it can be encoded.
-        from_part = plan.stage == 3 or isinstance(route.weights, Packed)
+    if leaf.is_outside:
+        route = dataclasses.replace(route, split_unknown=True)
+    if leaf.reads_copy:  # A whole copy is used as it is. Only a part of it can be encoded.
+        from_part = plan.splits_copies or isinstance(route.weights, Packed)
         route = dataclasses.replace(route, copy_level=Level.NODE if from_part else Level.DEVICE)
     if leaf.keeps_float32:
         float32 = jnp.dtype(jnp.float32)
@@ -154,17 +160,17 @@ def _choose_schedule(plan: Plan, route: Route, usage: Usage, accumulating: bool)
     must_hoist = accumulating or repeated or layout.node_dim in layout.stack
     indexed = usage.slicing in (Slicing.INDEX, Slicing.REPEATED_INDEX)  # In no known order.
     if indexed or not plan.overlap or plan.mesh_info.size == 1:
-        hoist = must_hoist or plan.stage < 3 or not layout.stack
+        hoist = must_hoist or (plan.stage < 3 and not route.split_unknown) or not layout.stack
         return Schedule.HOISTED if hoist else Schedule.PER_LAYER
 
     # Hoisting this sends nothing, and leaves a gather that XLA can pipeline: see `regather`.
     stays_a_shard = level < Level.DEVICE and (level == Level.SHARD or layout.node_dim is None)
     # Without barriers, XLA would start the all-gathers of a whole Python loop at once.
     needs_barriers = level < Level.DEVICE and not layout.stack
-    if must_hoist or (stays_a_shard and usage.reuse is Reuse.ONCE):
+    if must_hoist or (stays_a_shard and not route.split_unknown and usage.reuse is Reuse.ONCE):
         reduces = nodes > 1 and route.grad_sink_level == Level.SHARD
         return Schedule.HOISTED_OVERLAPPED if needs_barriers or reduces else Schedule.HOISTED
-    gathers = route.crosses_once or level == Level.DEVICE
+    gathers = route.crosses_once or route.split_unknown or level == Level.DEVICE
     reduces = nodes > 1 and route.grad_sink_level is not None
     return Schedule.PREFETCHED if needs_barriers or gathers or reduces else Schedule.PER_LAYER
 

@@ -6,7 +6,7 @@ that happens one layer at a time.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -30,18 +30,20 @@ class GradAccumulator:
       masters: The totals of what reaches a master directly, from a penalty or a fallback.
       sinks: The totals of what the islands send to the gradient sinks.
       microbatch_weight: What the gradients are multiplied by. If it is 0, even a NaN adds nothing.
+      maxima: The masters whose total is the largest of their gradients, as for fp8's scales.
     """
 
     masters: Totals = dataclasses.field(default_factory=dict)
     sinks: Totals = dataclasses.field(default_factory=dict)
     microbatch_weight: Any = None
+    maxima: Collection[int] = ()
 
     def attach(self, weights: Sequence[Weight]) -> list[Weight]:
         """Returns the weights, changed so that their gradients are added to the totals."""
         attached: Operands = dict(enumerate(weights))
         for i, total in self.masters.items():
             self.masters[i], master = _tap(
-                total, attached[i].master, Slot(i), self.microbatch_weight
+                total, attached[i].master, Slot(i, is_max=i in self.maxima), self.microbatch_weight
             )
             attached[i] = dataclasses.replace(attached[i], master=master)
         attached |= {i: dataclasses.replace(attached[i], slot=Slot(i)) for i in self.sinks}
@@ -85,7 +87,9 @@ def _tap_backward(saved: Any, cotangents: Any) -> Any:
     (slot, factor), (total, gradient) = saved, cotangents
     if not isinstance(gradient, SymbolicZero):
         term = weighted(factor, gradient.astype(total.dtype))
-        if slot.axis is None:
+        if slot.is_max:
+            total = jnp.maximum(total, weighted(factor != 0, gradient.astype(total.dtype)))
+        elif slot.axis is None:
             total += term
         else:
             term += lax.dynamic_index_in_dim(total, slot.layer, slot.axis, keepdims=False)

@@ -14,7 +14,9 @@ from jax import lax
 
 from zeropp_jax._comm import buckets, coalescing
 from zeropp_jax._comm.hops import encode_copy, encode_shard, gather, gather_encoded, reduce
-from zeropp_jax._comm.route import Level, Route, Schedule
+from zeropp_jax._comm.route import Level, Route, Schedule, make_route
+from zeropp_jax._sharding.mesh_info import MeshInfo
+from zeropp_jax._sharding.placement import place, unsplit
 
 Routes = tuple[Route, ...]
 Arrays = list[jax.Array]
@@ -27,6 +29,8 @@ def make_compute_weights(routes: Routes, sources: Arrays) -> Arrays:
     `sources` are the masters, or the persistent copies if the routes have a `copy_level`.
     """
     first, specs = routes[0], [route.compute_spec for route in routes]
+    pairs = zip(sources, routes, strict=True)
+    sources = [_in_each_node(x, route) if route.split_unknown else x for x, route in pairs]
     if first.copy_level == Level.DEVICE:
         return list(map(first.mesh_info.constrain, sources, specs))
 
@@ -39,6 +43,14 @@ def make_compute_weights(routes: Routes, sources: Arrays) -> Arrays:
     if first.copy_level:  # A copy is not split across nodes.
         layouts = [dataclasses.replace(x, node_dim=None) for x in layouts]
     return first.mesh_info.per_device(all_gather, ([x.spec for x in layouts],), specs)(sources)
+
+
+@jax.named_scope("weights_cross_node")
+def _in_each_node(x: jax.Array, route: Route) -> jax.Array:
+    """Has XLA all-gather an array across nodes if it is split there. Else that sends nothing."""
+    # The CPU back end would widen bfloat16, also if it could send the array before its view.
+    bits = lax.optimization_barrier(x.view(jnp.uint16) if x.dtype == jnp.bfloat16 else x)
+    return route.mesh_info.constrain(bits, route.layout.spec).view(x.dtype)
 
 
 def _gather_leaf(part: jax.Array, route: Route) -> jax.Array:
@@ -102,7 +114,7 @@ def make_grad_sinks(routes: Routes, masters: Arrays) -> list[Any]:
     if (level := first.grad_sink_level) is None:
         return [None] * len(routes)
 
-    def reduce_scatter(partials: Arrays) -> Arrays:
+    def to_masters(partials: Arrays) -> Arrays:
         if first.schedule is Schedule.BUCKETED:
             shards = buckets.reduce_all([x[0] for x in partials], routes)
         else:
@@ -118,7 +130,7 @@ def make_grad_sinks(routes: Routes, masters: Arrays) -> list[Any]:
     sinks = jax.custom_vjp(forward)
     sinks.defvjp(
         lambda masters: (forward(masters), None),
-        lambda _, partials: (first.mesh_info.per_device(reduce_scatter, *specs)(partials),),
+        lambda _, partials: (first.mesh_info.per_device(to_masters, *specs)(partials),),
     )
     return sinks(masters)
 
@@ -137,17 +149,42 @@ def with_grad_sink(route: Route, whole: jax.Array, sink: Any, mask: jax.Array | 
     if (level := route.grad_sink_level) is None:
         return whole
 
-    def reduce_to_sink(terms: Arrays) -> jax.Array:
+    def to_sink(terms: Arrays) -> jax.Array:
         return reduce(_final_gradient(jnp.stack(terms)), route, Level.DEVICE, level)
 
     def backward(mask: jax.Array | None, gradient: jax.Array) -> Any:
         specs = route.layout.whole_spec, route.sink_spec
         terms = [gradient] if mask is None else [gradient, mask.astype(gradient.dtype)]
-        return None, route.mesh_info.per_user_shard(reduce_to_sink, *specs)(terms), None
+        return None, route.mesh_info.per_user_shard(to_sink, *specs)(terms), None
 
     tapped = jax.custom_vjp(lambda whole, *_: whole)
     tapped.defvjp(lambda whole, _, mask: (whole, mask), backward)
     return tapped(whole, sink, mask)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def reduce_to_sink(route: Route, terms: jax.Array) -> jax.Array:
+    """Turns the devices' partial gradients, along a first axis, into the cotangent of a sink."""
+
+    def own(term: jax.Array) -> jax.Array:
+        assert route.grad_sink_level is not None
+        term = jnp.concatenate([term, jnp.ones_like(term)]) if route.masked else term
+        return reduce(_final_gradient(term), route, Level.DEVICE, route.grad_sink_level)
+
+    spec = route.with_sink_level(Level.DEVICE).sink_spec
+    return route.mesh_info.per_device(own, spec, route.sink_spec)(terms)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def reduce_scatter(mesh_info: MeshInfo, terms: jax.Array) -> jax.Array:
+    """Sums such terms with no codec, into an array that is split as a master of its shape is."""
+    layout = place(unsplit(mesh_info, terms.shape[1:], ((),) * (terms.ndim - 1)), (), "")
+    route = make_route(layout, terms.dtype, terms.dtype, None, (None, None))
+
+    def own(term: jax.Array) -> jax.Array:
+        return reduce(_final_gradient(term), route, Level.DEVICE, Level.SHARD)[0].astype(term.dtype)
+
+    return mesh_info.per_device(own, mesh_info.batch_spec(), layout.spec)(terms)
 
 
 @jax.custom_vjp

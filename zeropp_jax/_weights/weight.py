@@ -56,11 +56,13 @@ class Slot:
       leaf: The position of the leaf, and so of its total.
       axis: If the sink has been split into layers, the axis of the total that numbers them.
       layer: The index along that axis.
+      is_max: Whether the total is a maximum instead.
     """
 
     leaf: int = dataclasses.field(metadata=_STATIC)
     axis: int | None = dataclasses.field(default=None, metadata=_STATIC)
     layer: jax.Array | None = None
+    is_max: bool = dataclasses.field(default=False, metadata=_STATIC)
 
 
 @jax.tree_util.register_dataclass
