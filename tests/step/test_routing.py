@@ -361,5 +361,5 @@ def test_a_remat_round_more_layers_than_the_budget_holds_is_not_prefetched(width
         ([1] * 99 + [7] * 9 + [999] * 2, 7),
     ],
 )
-def test_the_budget_is_sixteen_typical_leaves(leaf_bytes, typical):
-    assert prefetch_budget(leaf_bytes) == 16 * typical
+def test_the_budget_is_fifteen_typical_leaves(leaf_bytes, typical):
+    assert prefetch_budget(leaf_bytes) == 15 * typical

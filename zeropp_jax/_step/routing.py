@@ -41,7 +41,7 @@ _FLOOR_BY_REUSE = {
     Reuse.IRREGULAR: Level.DEVICE,
 }
 # The prefetch budget and one group, in typical leaves. A transformer's layer has about three.
-_BUDGET_LEAVES, _GROUP_LEAVES = 16, 3
+_BUDGET_LEAVES, _GROUP_LEAVES = 15, 3
 
 
 def route_leaves(
