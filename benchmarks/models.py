@@ -32,16 +32,17 @@ def gradient_error(name: str, mesh: jax.sharding.Mesh) -> float:
     return float(np.max(jax.tree.leaves(errors)))
 
 
-def cross_node_bits(name: str, mesh: jax.sharding.Mesh, width: int = WIDTH) -> tuple[float, float]:
-    """Returns the compiled step's cross-node bits a parameter: all, and those of activations."""
+def cross_node_bits(name: str, mesh: jax.sharding.Mesh, width: int = WIDTH) -> list[float]:
+    """Returns the compiled step's cross-node bits a parameter: all, activations', and `audit`'s."""
     case = MODELS[name](width)
     zero = zpp.Zero.plus_plus(mesh, compute_dtype=jnp.bfloat16, strict=True)
-    params = zero.abstract(jax.eval_shape(case.init))
-    compiled = _step(zero, case).lower(params, zero.shard_batch(case.batch)).compile()
-    found = hlo.collectives(compiled, mesh.shape["local"])
+    step, params = _step(zero, case), zero.abstract(jax.eval_shape(case.init))
+    batch = zero.shard_batch(case.batch)
+    found = hlo.collectives(step.lower(params, batch).compile(), mesh.shape["local"], rings=True)
     others = [c for c in found if "weights_" not in c.name and "gradients_" not in c.name]
     count, nodes = sum(x.size for x in jax.tree.leaves(params)), mesh.shape["node"]
-    return hlo.bits_per_parameter(found, count, nodes), hlo.bits_per_parameter(others, count, nodes)
+    audited = 8 * zero.audit(step, params, batch).cross_node_bytes / (count * (nodes - 1) / nodes)
+    return [*(hlo.bits_per_parameter(x, count, nodes) for x in (found, others)), audited]
 
 
 def _step(zero: zpp.Zero, case: Case) -> Any:
@@ -55,11 +56,13 @@ def main() -> None:
     width = parser.parse_args().width
     jax.config.update("jax_num_cpu_devices", 8)
     mesh = zpp.make_mesh(4, jax.devices("cpu"))
-    print("| Model | Gradient error | Cross-node bits a parameter | Of those, activations |")
-    print("|---|---|---|---|")
+    print(
+        "| Model | Gradient error | Cross-node bits a parameter | Of those, activations | By `audit` |"
+    )
+    print("|---|---|---|---|---|")
     for name in MODELS:
-        error, (bits, others) = gradient_error(name, mesh), cross_node_bits(name, mesh, width)
-        print(f"| {name} | {error:.0e} | {bits:.2f} | {others:.2f} |", flush=True)
+        bits = " | ".join(f"{x:.2f}" for x in cross_node_bits(name, mesh, width))
+        print(f"| {name} | {gradient_error(name, mesh):.0e} | {bits} |", flush=True)
 
 
 if __name__ == "__main__":

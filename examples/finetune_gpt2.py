@@ -109,6 +109,8 @@ def finetune(args: argparse.Namespace) -> None:
         optimizer.update(model, grads)
         return model, optimizer, loss
 
+    audit = zero.audit(step, model, optimizer, held_out[0], copy)
+    say(f"Beside that, the compiled step sends {audit.unplanned_bytes:,} bytes")
     show("before")
     data = itertools.islice(draw(training, seed=args.seed), args.steps)
     with tqdm(data, total=args.steps, unit="step", disable=jax.process_index() > 0) as progress:

@@ -130,6 +130,7 @@ def train(args: argparse.Namespace) -> None:
         params = optax.apply_updates(params, updates)
         return params, opt_state, recipe.refresh(zero, copy, params), loss
 
+    say(f"{zero.audit(step, params, opt_state, copy, held_out[0])}\n")  # It compiles the step.
     losses = {}
     data = zip(range(done + 1, args.steps + 1), draw(training, seed=rng), strict=False)
     with tqdm(

@@ -66,9 +66,11 @@ def train(args: argparse.Namespace) -> None:
         (loss, changed), grads = gradient(state.params, batch, state.batch_stats)
         return state.apply_gradients(grads=grads, **changed), loss
 
+    rows = 64 + -64 % mesh.size
+    say(f"{zero.audit(step, state, take(training[:rows]))}\n")  # BatchNorm's sums are unplanned.
     with trange(args.steps, unit="step", disable=jax.process_index() > 0) as progress:
         for _ in progress:
-            state, loss = step(state, take(rng.choice(training, 64 + -64 % mesh.size)))
+            state, loss = step(state, take(rng.choice(training, rows)))
             progress.set_postfix(loss=f"{float(loss):.3f}", refresh=False)
     evaluate = jax.jit(zero.wrap(accuracy), compiler_options=zero.compiler_options)
     share = float(evaluate(state.params, take(held_out), state.batch_stats))

@@ -8,8 +8,8 @@ from pathlib import Path
 class FallbackWarning(UserWarning):
     """A result is exact, but costs more than the plan promises.
 
-    Either a large parameter meets an operation that is left to XLA's partitioner, so that its
-    gradient is not compressed, or a device has to hold its whole shard of some offloaded state.
+    Either a large parameter meets an operation that is left to XLA's partitioner, so that every
+    device holds all of it, or a device has to hold its whole shard of some offloaded state.
     """
 
 

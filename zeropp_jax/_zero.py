@@ -66,7 +66,7 @@ class Zero:
       min_shard_size: A leaf with fewer elements (in a layer, if it is stacked) is still sharded,
         but all-gathered only once a step, and not quantized.
       rules: `Rule`s that set the sharding, the quantization or the dtype of some leaves.
-      strict: Whether a fallback that costs traffic raises `FallbackError` instead of warning.
+      strict: Whether a costly fallback raises `FallbackError` instead of warning.
       force_codecs: Whether to quantize on hops that have no peers too, to try out on one device or
         one node what the codecs cost in time and accuracy.
       implementation: The kernels for every codec that names none, weight differences included:

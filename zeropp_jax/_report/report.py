@@ -39,7 +39,7 @@ class Report:
     """What `Zero.report` returns. It prints as a table.
 
     Traffic is that of the plan's hops in one step, with its micro-batches and its refresh of a
-    weight copy. What XLA sends by itself, for fallbacks and for sums over the batch, comes on top.
+    weight copy. What XLA sends by itself comes on top, and `Zero.audit` counts that too.
     Memory leaves out activations and the layer being computed.
 
     Attributes:

@@ -103,7 +103,7 @@ def _uneven_batch_size(call: Call) -> int | None:
 
 
 def _costly_fallbacks(plan: Plan, leaf: Leaf) -> tuple[Fallback, ...]:
-    """Returns the fallbacks of a leaf that make a step send much more than the plan promises."""
+    """Returns the fallbacks of a leaf that make a step hold or send much more than the plan promises."""
     usage = leaf.usage
     if usage is None or plan.is_noop or plan.stage == 0 or is_small(plan, leaf.array, usage):
         return ()
@@ -131,8 +131,10 @@ def _announce_fallbacks(call: Call) -> None:
             "equally. Pad and mask it"
         )
     announce(
-        "These uses of parameters fall back to XLA's partitioner, which is exact but sends their "
-        "gradients uncompressed:\n  " + "\n  ".join(new) + f"\n{remedy} instead. "
+        "These uses of parameters fall back to XLA's partitioner, which is exact, but holds them "
+        "whole on every device and may send their gradients uncompressed:\n  "
+        + "\n  ".join(new)
+        + f"\n{remedy} instead. "
         "Zero.report lists every leaf.",
         strict=plan.strict,
     )
