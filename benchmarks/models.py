@@ -57,7 +57,7 @@ def main() -> None:
     jax.config.update("jax_num_cpu_devices", 8)
     mesh = zpp.make_mesh(4, jax.devices("cpu"))
     print(
-        "| Model | Gradient error | Cross-node bits a parameter | Of those, activations | By `audit` |"
+        "| Model | Gradient error | Cross-node bits a parameter | Of those, activations | Audit |"
     )
     print("|---|---|---|---|---|")
     for name in MODELS:

@@ -101,14 +101,14 @@ def main() -> None:
     jax.config.update("jax_num_cpu_devices", 8)
     devices = h100.devices(2, LOCAL_SIZE) if args.h100 else jax.devices("cpu")
     print(f"Compiled for 2 x 4 {devices[0].device_kind}, JAX {jax.__version__}\n")
-    print(
-        "| Step | Bits | With 8 micro-batches | By `audit` | Gradient error |\n|---|---|---|---|---|"
-    )
+    print("| Step | Bits | With 8 micro-batches | By `audit` | Gradient error |")
+    print("|---|---|---|---|---|")
+    on_cpu = zpp.make_mesh(LOCAL_SIZE, jax.devices("cpu"))
     for name, case in CASES.items():
         (one, audited), (eight, _) = (cross_node_bits(name, devices, k, args.width) for k in (1, 8))
         error = ""
         if name in techniques.CUSTOM_RULES:
-            error = f"{gradient_error(case.technique, zpp.make_mesh(LOCAL_SIZE, jax.devices('cpu'))):.0e}"
+            error = f"{gradient_error(case.technique, on_cpu):.0e}"
         print(f"| {name} | {one:.2f} | {eight:.2f} | {audited:.2f} | {error} |", flush=True)
 
 

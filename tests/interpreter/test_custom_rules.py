@@ -25,7 +25,7 @@ from helpers import (
 )
 from lib import hlo, techniques
 
-ROWS, STEPS = 24, 8
+ROWS, STEPS, STATE = 24, 8, "_overwrite_with_gradient"
 
 
 def with_rule(weight_gradient):
@@ -236,24 +236,26 @@ def test_a_function_whose_rule_raises_can_still_be_evaluated():
         jax.eval_shape(zero.value_and_grad(loss), w, x)
 
 
-@pytest.mark.parametrize("microbatches", [1, 4])
+@pytest.mark.parametrize(("microbatches", "key"), [(1, STATE), (4, STATE), (4, "fp8")])
 @pytest.mark.parametrize("op", [fp8_ops.Fp8DirectDotGeneralOp, fp8_ops.Fp8DotGeneralOp])
-def test_fp8s_scales_and_histories_update_as_on_one_device(op, microbatches):
+def test_fp8s_scales_and_histories_update_as_on_one_device(op, microbatches, key):
     model, x = nn.Dense(32, dot_general_cls=op), normal((32, 32), 1, 1)
 
     def loss(variables, x):
-        return jnp.mean(jnp.cos(1 + model.apply(variables, x)))
+        return jnp.mean(
+            jnp.cos(1 + model.apply({"params": variables["params"], STATE: variables[key]}, x))
+        )
 
     def after_three_steps(step, variables):
         for factor in 1, 3, 2:
-            state = step(variables, factor * x)[1]["_overwrite_with_gradient"]
-            variables = variables | {"_overwrite_with_gradient": state}
+            variables = variables | {key: step(variables, factor * x)[1][key]}
         return step(variables, x)
 
     zero, start = (
         zpp.Zero(mesh_of(), min_shard_size=0, strict=True),
         model.init(jax.random.key(0), x),
     )
+    start = {"params": start["params"], key: start[STATE]}
     got = after_three_steps(jitted(zero, loss, microbatches=microbatches), zero.shard_params(start))
     assert_close(got, after_three_steps(jax.jit(jax.value_and_grad(loss)), start))
 
@@ -261,9 +263,9 @@ def test_fp8s_scales_and_histories_update_as_on_one_device(op, microbatches):
 def test_fp8s_state_is_neither_cast_nor_unscaled():
     technique = techniques.CUSTOM_RULES["Flax's fp8 products"]
     variables, x = technique.init(jax.random.key(0), 16), normal((8, STEPS, 16), 1, 1)
-    layer = variables["_overwrite_with_gradient"]["Dense_0"]["Fp8DirectDotGeneralOp_0"]
+    layer = variables[STATE]["Dense_0"]["Fp8DirectDotGeneralOp_0"]
     layer["input_amax_history"] = layer["input_amax_history"].at[1].set(7.001)
     f = zpp.Zero(mesh_of(), compute_dtype=jnp.bfloat16).value_and_grad(technique.loss)
     grads = jax.jit(functools.partial(f, loss_scale=16.0))(variables, x)[1]
-    new = grads["_overwrite_with_gradient"]["Dense_0"]["Fp8DirectDotGeneralOp_0"]
+    new = grads[STATE]["Dense_0"]["Fp8DirectDotGeneralOp_0"]
     assert new["input_scale"] == pytest.approx(7.001 / 448, rel=1e-6)

@@ -17,7 +17,7 @@ import pytest
 from jax import ad_checkpoint, lax
 from jax.interpreters import ad
 
-from zeropp_jax._jaxpr.primitives import RULES, parallel_dims, rules_of
+from zeropp_jax._jaxpr.primitives import RULES, parallel_dims, rules_of, summed_dims
 
 
 class Case(NamedTuple):
@@ -346,3 +346,32 @@ def test_the_parts_make_the_whole_in_jax_and_linear_operands_are_linear():
         if "linear" in found:
             other, mixed = found["linear"]
             np.testing.assert_allclose(mixed, whole[0] - 2 * other, atol=2e-3, err_msg=name)
+
+
+def scatter_rows(x, rows, updates):
+    return x.at[rows].add(updates)
+
+
+SUMS = {
+    "reduce_sum": (lambda x: x.sum((0, 2)), [(4, 3, 2)], 2),
+    "dot_general": (functools.partial(jnp.einsum, "bik,bkij->bj"), [(3, 4, 2), (3, 2, 4, 5)], 2),
+    "conv_general_dilated": (lambda x, w: lax.conv(x, w, (1,), "SAME"), [(2, 4, 5), (3, 4, 3)], 1),
+    "scatter-add": (scatter_rows, [(3, 5), np.zeros((4, 2), np.int32), (4, 2, 5)], 2),
+}
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_the_terms_of_a_sum_add_up_to_the_whole(name):
+    f, operands, count = SUMS[name]
+    operands = [np.zeros(x, np.float32) if isinstance(x, tuple) else x for x in operands]
+    eqn = next(x for x in jax.make_jaxpr(f)(*operands).eqns if x.primitive.name == name)
+    operands = random_operands(eqn)
+    (whole,) = in_jax(eqn.primitive, operands, eqn.params)
+    assert len(summed_dims(eqn)) == count
+    for dims in summed_dims(eqn):
+        pairs = zip(operands, dims, strict=True)
+        halves = zip(
+            *([x, 0 * x] if d is None else np.split(x, 2, d) for x, d in pairs), strict=True
+        )
+        terms = [in_jax(eqn.primitive, half, eqn.params)[0] for half in halves]
+        np.testing.assert_allclose(sum(terms), whole, rtol=1e-5)

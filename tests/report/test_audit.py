@@ -1,4 +1,4 @@
-"""`audit` lists a compiled step's collectives, as a count that shares no code with it finds them."""
+"""`audit` lists a compiled step's collectives, as an independent count finds them."""
 
 import inspect
 

@@ -120,7 +120,11 @@ class _Scope:
         if use is None:
             return None
         scattered = self._trained_in([operands[i] for i in use.scattered])
+        first, state = len(self.uses), self._trained_in([operands[i] for i in use.overwritten])
         self._note_whole(operands, scattered, contacts(eqn, operands, None) if is_custom else {})
+        for i, x in enumerate(self.uses[first:], first):
+            if isinstance(x, Fetch) and x.source.leaf in state:
+                self.uses[i] = dataclasses.replace(x, overwrites=True)
         self._note_fallback(
             eqn, [x for i, x in weights.items() if i in use.summed or x.opaque or not is_custom]
         )

@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from zeropp_jax._compat import open_jaxpr
 from zeropp_jax._interpreter import partial_sums
 from zeropp_jax._interpreter.abstract import AbstractValue, AbstractWeight, weights_in
 from zeropp_jax._interpreter.actions import Global
 from zeropp_jax._interpreter.batch_dims import AbstractArray, Origin
 from zeropp_jax._interpreter.partial_sums import Value
-from zeropp_jax._jaxpr.derivative import Derivative, has_backward_rule
-from zeropp_jax._jaxpr.interpret import bind
+from zeropp_jax._jaxpr.derivative import Derivative, has_backward_rule, zero_outputs
+from zeropp_jax._jaxpr.higher_order import Form, higher_order
+from zeropp_jax._jaxpr.interpret import bind, interpret
 from zeropp_jax._jaxpr.primitives import has_dtype, shape_of, size_of
 from zeropp_jax._sharding.mesh_info import MeshInfo
 
@@ -25,11 +27,13 @@ class GlobalUse(NamedTuple):
       action: How to run it.
       summed: The operands whose gradient is summed over the devices before it can reach a sink.
       scattered: Those whose gradient may have zeros that fill no whole row or column.
+      overwritten: Those whose gradient is new state, such as an fp8 scale, and so is no sum.
     """
 
     action: Global
     summed: Collection[int] = ()
     scattered: Collection[int] = ()
+    overwritten: Collection[int] = ()
 
 
 def global_use(
@@ -69,25 +73,55 @@ def global_use(
             backward, _ = derivative.backward(derivative.differentiable, is_linear=False)
     except Exception:  # JAX raises this again, if the function is ever differentiated.
         return None
+    return _judge(mesh_info, eqn, action, derivative, backward)
 
-    inputs = list(map(Value.unknown, map(shape_of, eqn.invars), batches))
-    first = partial_sums.analyze(mesh_info, derivative.forward, inputs, sizes)
-    cotangents = [
-        Value.cotangent(
-            shape_of(eqn.outvars[i]), origins[i], is_partial=i in derived, is_linear=not has_rule
+
+def _judge(
+    mesh_info: MeshInfo,
+    eqn: core.JaxprEqn,
+    action: Global,
+    derivative: Derivative,
+    backward: core.Jaxpr,
+) -> GlobalUse:
+    """Finds out how each of the derivative's gradients comes out."""
+
+    def cotangent(i: int) -> Value:
+        shape, is_linear = shape_of(eqn.outvars[i]), not action.has_backward_rule
+        return Value.cotangent(
+            shape, action.results[i], is_partial=i in action.derived, is_linear=is_linear
         )
-        for i in derivative.differentiable
-    ]
-    inputs = [*first.outputs[derivative.count :], *cotangents]
-    second = partial_sums.analyze(mesh_info, backward, inputs, sizes)
+
+    inputs = list(map(Value.unknown, map(shape_of, eqn.invars), action.operands))
+    first = partial_sums.analyze(mesh_info, derivative.forward, inputs, action.sizes)
+    inputs = [*first.outputs[derivative.count :], *map(cotangent, derivative.differentiable)]
+    second = partial_sums.analyze(mesh_info, backward, inputs, action.sizes)
     gradients = dict(zip(derivative.wrt, second.outputs, strict=True))
+
+    adding = _adds_up(derivative.forward, [x is not Origin.CONSTANT for x in action.operands])
+    adding = _adds_up(
+        backward, adding[derivative.count :] + [True] * len(derivative.differentiable)
+    )
+    zeros = zero_outputs(backward)
+    overwritten = [i for k, i in enumerate(gradients) if not (adding[k] or k in zeros)]
     summed = [
         i for i, x in gradients.items() if not x.is_partial and x.batch is not Origin.CONSTANT
     ]
+    if first.sums_early or second.sums_early:
+        summed = list(gradients)
     scattered = [i for i, x in gradients.items() if x.is_partial and x.is_scattered]
-    return GlobalUse(
-        action, trained if first.sums_early or second.sums_early else summed, scattered
-    )
+    return GlobalUse(action, set(summed).difference(overwritten), scattered, overwritten)
+
+
+def _adds_up(jaxpr: Any, inputs: list[bool]) -> list[bool]:
+    """Says which outputs depend on the marked inputs in any other way than by a maximum."""
+
+    def apply(eqn: core.JaxprEqn, operands: list[bool]) -> list[bool]:
+        if (nested := higher_order(eqn)) and nested.form is Form.CALL:
+            return _adds_up(nested.bodies[0], operands)
+        return [any(operands) and eqn.primitive.name != "reduce_max"] * len(eqn.outvars)
+
+    consts = [True] * (len(open_jaxpr(jaxpr)[0].invars) - len(inputs))
+    return interpret(jaxpr, consts + inputs, apply, lambda _: False)
 
 
 def can_be_derived(var: Any) -> bool:

@@ -56,6 +56,7 @@ class Fetch:
       cuts: The dimensions along which masks, slices and look-ups may leave out entries.
       elementwise: Whether the batch decides for each element if it gets a gradient.
       contact: How it meets the batch.
+      overwrites: Whether the gradient that it gives is the weight's next value, as in fp8 layers.
       use_order: Sorts uses by the top-level operation that they are in, such as a `remat`.
     """
 
@@ -64,6 +65,7 @@ class Fetch:
     cuts: Cuts = frozenset()
     elementwise: bool = False
     contact: Contact = Contact.NONE
+    overwrites: bool = False
     use_order: int = 0
 
 
@@ -127,6 +129,7 @@ class Usage:
       use_order: That of its first `Fetch`.
       fallbacks: The uses that are left to XLA.
       contact: How it meets the batch.
+      is_overwritten: Whether its gradient is its next value, and so is no sum over the batch.
     """
 
     reuse: Reuse
@@ -136,6 +139,7 @@ class Usage:
     use_order: int = 0
     fallbacks: tuple[Fallback, ...] = ()
     contact: Contact = Contact.NONE
+    is_overwritten: bool = False
 
 
 def summarize(uses: Sequence[Fetch | Fallback], leaves: int) -> list[Usage]:
@@ -172,7 +176,10 @@ def _summarize_leaf(uses: Sequence[Fetch | Fallback]) -> Usage:
     if any(x.elementwise or is_scattered(x.cuts) for x in derived):
         zeros = Zeros.ELEMENTWISE
     contact = max(x.contact for x in fetches)
-    return Usage(reuse, slicing, stack, zeros, fetches[0].use_order, fallbacks, contact)
+    is_overwritten = len(fetches) == 1 and fetches[0].overwrites
+    return Usage(
+        reuse, slicing, stack, zeros, fetches[0].use_order, fallbacks, contact, is_overwritten
+    )
 
 
 def _slicing(sources: Sequence[Source]) -> Slicing:

@@ -59,8 +59,8 @@ class Call:
         return [x.astype(jnp.float32) if x.dtype == jnp.float16 else x for x in arrays]
 
     @property
-    def overwritten(self) -> set[int]:
-        """The positions of the leaves whose gradient is their next value, and so is no sum."""
+    def plain(self) -> set[int]:
+        """The positions of the leaves that are no weights: the replicated state of fp8 layers."""
         return {i for i, x in enumerate(self.leaves) if is_overwritten(x.path)}
 
     def run(self, trained: Sequence[Any]) -> tuple[Any, State]:
@@ -183,7 +183,7 @@ def _analyse(call: Call, trace: Trace, info: OutputInfo) -> Call:
     trained = {i for i, x in enumerate(call.leaves) if x.role is Role.TRAINED}
 
     def analyse(outside: Collection[int]) -> Program:
-        inputs, plain = call.input_types(), call.overwritten
+        inputs, plain = call.input_types(), call.plain
         return Program(call.plan, trace, *inputs, trained=trained, plain=plain, outside=outside)
 
     program, outside = find_outside_weights(call.plan, _other_arrays(call, trace), analyse)

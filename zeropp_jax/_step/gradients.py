@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from zeropp_jax._interpreter import Program
-from zeropp_jax._pytree.trainable import Role, is_overwritten
+from zeropp_jax._pytree.trainable import Role
 from zeropp_jax._sharding.explicit_axes import automatic, typed, untyped
 from zeropp_jax._step.call import Call, State
 from zeropp_jax._step.microbatches import CountingPass, fold_key
@@ -53,11 +53,8 @@ def differentiate(
 
         gradients, (value, out, state) = jax.grad(loss, has_aux=True)(call.trained)
     if scale is not None:
-        paths = [x.path for x in call.leaves if x.role is Role.TRAINED]
-        pairs = zip(paths, gradients, strict=True)
-        gradients = [
-            x if is_overwritten(path) else (x / scale).astype(x.dtype) for path, x in pairs
-        ]
+        pairs = zip((x for x in call.leaves if x.role is Role.TRAINED), gradients, strict=True)
+        gradients = [x if leaf.is_overwritten else (x / scale).astype(x.dtype) for leaf, x in pairs]
     return value, out, state, gradients
 
 
@@ -68,6 +65,7 @@ class _MicrobatchLoop:
         assert call.program and call.microbatch and call.info  # noqa: PT018
         self._call, self._loss_of, self._mesh_info = call, loss_of, call.plan.mesh_info
         self._program, self._part, self._info = call.program, call.microbatch, call.info
+        self._maxima = {i for i, x in enumerate(call.leaves) if x.is_overwritten}
         self._scale = 1 if scale is None else untyped(self._mesh_info, scale)
         self._arrays = [
             untyped(self._mesh_info, x) for x in call.arguments.inputs[len(call.leaves) :]
@@ -85,12 +83,14 @@ class _MicrobatchLoop:
             for count in self._part.counts:
                 counts = self._count(count, weights, start, counts)
             shares = self._shares()
-            zeros = {i: self._zeros(i, x) for i, x in masters.items()}
+            first = {i: self._first_total(i, x) for i, x in masters.items()}
             (totals, carried), (losses, stacks) = lax.scan(
                 functools.partial(self._iteration, weights, counts),
-                ((zeros, sinks), start),
+                ((first, sinks), start),
                 (self._microbatches, shares),
             )
+            for i in self._maxima & masters.keys():  # An unused one has zeros, as on one device.
+                totals[0][i] = jnp.where(jnp.isneginf(totals[0][i]), 0, totals[0][i])
             totals = jax.tree.map(lambda total, x: total.astype(x.dtype), totals, (masters, sinks))
             wide = jnp.promote_types(losses.dtype, jnp.float32)
             loss = weighted(shares, losses.astype(wide)).sum().astype(losses.dtype)
@@ -109,9 +109,10 @@ class _MicrobatchLoop:
         sinks = grad_sinks(weights[: len(self._call.leaves)])
         return ({i: weights[i].master for i in positions}, sinks), weights
 
-    def _zeros(self, position: int, master: jax.Array) -> jax.Array:
-        zeros = jnp.zeros(master.shape, jnp.promote_types(master.dtype, jnp.float32))
-        return self._mesh_info.constrain(zeros, self._call.leaves[position].layout.spec)
+    def _first_total(self, position: int, master: jax.Array) -> jax.Array:
+        nothing = -jnp.inf if position in self._maxima else 0
+        total = jnp.full(master.shape, nothing, jnp.promote_types(master.dtype, jnp.float32))
+        return self._mesh_info.constrain(total, self._call.leaves[position].layout.spec)
 
     def _shares(self) -> jax.Array:
         """Returns each micro-batch's factor in the loss. If all weigh 0, they count alike."""
@@ -149,7 +150,7 @@ class _MicrobatchLoop:
     ) -> list[Any]:
         """Fills in some of `counts`, such as the number of tokens, by a pass over the batch."""
         program = Program(
-            self._call.plan, count.trace, *self._call.input_types(), plain=self._call.overwritten
+            self._call.plan, count.trace, *self._call.input_types(), plain=self._call.plain
         )
 
         def iteration(carried: Carried, microbatch: Any) -> tuple[Carried, dict[int, jax.Array]]:
@@ -176,9 +177,7 @@ class _MicrobatchLoop:
         weights = [remade.get(i, weight) for i, weight in enumerate(weights)]
 
         def forward(totals: Any) -> tuple[Any, list[Any]]:
-            accumulator = GradAccumulator(
-                dict(totals[0]), dict(totals[1]), share, self._call.overwritten
-            )
+            accumulator = GradAccumulator(dict(totals[0]), dict(totals[1]), share, self._maxima)
             outputs = self._program.evaluate(accumulator.attach(weights), batch, rest, accumulator)
             _scalar(self._loss_of(self._info.rebuild(outputs)))
             return (outputs[self._part.loss], (accumulator.masters, accumulator.sinks)), outputs

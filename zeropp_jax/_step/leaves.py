@@ -15,7 +15,7 @@ from zeropp_jax._interpreter import Casts, Trace
 from zeropp_jax._interpreter.usage import Reuse, Usage
 from zeropp_jax._params import weight_copy
 from zeropp_jax._plan import Plan
-from zeropp_jax._pytree.trainable import NamedLeaf, Role
+from zeropp_jax._pytree.trainable import NamedLeaf, Role, is_overwritten
 from zeropp_jax._pytree.tree import is_inexact
 from zeropp_jax._sharding.explicit_axes import is_explicit
 from zeropp_jax._sharding.layout import Layout
@@ -59,6 +59,11 @@ class Leaf:
         return (
             self.copy is not None and self.role is not Role.TRAINED and not self.in_reference_pair
         )
+
+    @property
+    def is_overwritten(self) -> bool:
+        """Whether its gradient is its next value, by Flax's name for that or by its use."""
+        return is_overwritten(self.path) or self.usage.is_overwritten
 
     @property
     def has_sink(self) -> bool:

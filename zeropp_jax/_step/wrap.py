@@ -103,7 +103,7 @@ def _uneven_batch_size(call: Call) -> int | None:
 
 
 def _costly_fallbacks(plan: Plan, leaf: Leaf) -> tuple[Fallback, ...]:
-    """Returns the fallbacks of a leaf that make a step hold or send much more than the plan promises."""
+    """Returns the fallbacks of a leaf that cost much more than the plan promises."""
     usage = leaf.usage
     if usage is None or plan.is_noop or plan.stage == 0 or is_small(plan, leaf.array, usage):
         return ()

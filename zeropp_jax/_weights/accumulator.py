@@ -88,7 +88,7 @@ def _tap_backward(saved: Any, cotangents: Any) -> Any:
     if not isinstance(gradient, SymbolicZero):
         term = weighted(factor, gradient.astype(total.dtype))
         if slot.is_max:
-            total = jnp.maximum(total, weighted(factor != 0, gradient.astype(total.dtype)))
+            total = jnp.where(factor == 0, total, jnp.maximum(total, gradient.astype(total.dtype)))
         elif slot.axis is None:
             total += term
         else:
