@@ -215,14 +215,55 @@ def test_a_look_up_and_a_convolution_with_rules():
     assert bits_of(zpp.Zero.plus_plus(mesh_of(), strict=True), loss, params, tokens) < 13
 
 
-def test_the_batch_keeps_its_forward_derivative_through_a_custom_jvp():
-    loss, w, x = case(doubled_tangent)
-    wrapped = zpp.Zero(mesh_of(), min_shard_size=0, strict=True).wrap(loss)
+@pytest.mark.filterwarnings("ignore::zeropp_jax.FallbackWarning")
+@pytest.mark.parametrize(
+    "f",
+    [
+        doubled_tangent,
+        lambda x, w: x @ w.at[0].set(x.mean((0, 1))),
+        lambda x, w: x @ lax.cond(x.sum() > 0, lambda: w * x.mean(), lambda: w * x.std()),
+    ],
+)
+def test_the_batch_keeps_its_forward_derivative(f):
+    loss, w, x = case(f)
+    wrapped = zpp.Zero(mesh_of(), min_shard_size=0).wrap(loss)
 
     def derivative(f):
         return jax.jit(lambda w, x: jax.jvp(functools.partial(f, w), (x,), (x,)))(w, x)
 
     assert_close(derivative(wrapped), derivative(loss))
+
+
+def clipped_in_a_jvp(x, w):
+    f = jax.custom_jvp(lambda w: w)
+    clip = lambda _, g: jnp.clip(g, -1e-3, 1e-3)  # noqa: E731
+    f.defjvps(lambda t, *_: jax.custom_derivatives.linear_call(lambda _, t: t, clip, (), t))
+    return x @ f(w)
+
+
+def behind_stop_gradient(x, w):
+    normalized = jax.custom_vjp(lambda w: w)
+    normalized.defvjp(lambda w: (w, None), lambda _, g: (g / jnp.linalg.norm(g),))
+    return x @ w + product(x, lax.stop_gradient(normalized(w)))
+
+
+def truncated_solve(x, w):
+    return x @ jax.scipy.sparse.linalg.cg(lambda v: w @ (w.T @ v) + v / 10, w, maxiter=3)[0]
+
+
+def stopped_in_a_while_loop(x, w):
+    halved = lax.while_loop(lambda c: c.max() > 0.1, lambda c: c / 2, lax.stop_gradient(w))
+    return product(x, w + halved)
+
+
+@pytest.mark.filterwarnings("ignore::zeropp_jax.FallbackWarning")
+@pytest.mark.parametrize(
+    "f", [clipped_in_a_jvp, behind_stop_gradient, truncated_solve, stopped_in_a_while_loop]
+)
+def test_what_only_looks_linear_or_trained_is_exact(f):
+    loss, w, x = case(f)
+    got = sharded_step(zpp.Zero(mesh_of(), min_shard_size=0), loss, w, x)
+    assert_close(got, one_device_step(loss, w, x))
 
 
 def test_a_function_whose_rule_raises_can_still_be_evaluated():
@@ -258,6 +299,19 @@ def test_fp8s_scales_and_histories_update_as_on_one_device(op, microbatches, key
     start = {"params": start["params"], key: start[STATE]}
     got = after_three_steps(jitted(zero, loss, microbatches=microbatches), zero.shard_params(start))
     assert_close(got, after_three_steps(jax.jit(jax.value_and_grad(loss)), start))
+
+
+def test_an_fp8_layer_that_is_used_twice_with_flaxs_dtype_for_that():
+    model, x = nn.Dense(32, dot_general_cls=fp8_ops.Fp8DirectDotGeneralOp), normal((32, 32), 1, 1)
+
+    def loss(variables, x):
+        convert = functools.partial(lax.convert_element_type, new_dtype=fp8_ops.fp32_max_grad)
+        variables = variables | {STATE: jax.tree.map(convert, variables[STATE])}
+        return jnp.mean(jnp.cos(model.apply(variables, jnp.tanh(model.apply(variables, x)))))
+
+    variables = model.init(jax.random.key(0), x)
+    got = sharded_step(zpp.Zero(mesh_of(), min_shard_size=0), loss, variables, x)
+    assert_close(got, one_device_step(loss, variables, x))
 
 
 def test_fp8s_state_is_neither_cast_nor_unscaled():

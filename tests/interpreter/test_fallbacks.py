@@ -139,6 +139,25 @@ def test_it_moves_no_activations_and_crosses_nodes_once(name, options, microbatc
     assert cross_node_bits(compiled, params) <= most + 1
 
 
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, w: x @ w + jnp.sum((w - w.T) ** 2),
+        lambda x, w: jax.scipy.linalg.solve_triangular(w + jnp.eye(256), x.T),
+    ],
+    ids=["symmetry penalty", "triangular solve"],
+)
+def test_these_need_no_fallback_to_cross_nodes_once(f):
+    def loss(w, x):
+        return jnp.mean(jnp.cos(f(x, w)))
+
+    w, x = normal((256, 256), scale=0.003), normal((ROWS, 256), 1)
+    zero = zpp.Zero(mesh_of(), secondary_partition=True, strict=True)
+    compiled = compile_step(zero, loss, w, zero.shard_batch(x))
+    assert_close(compiled(zero.shard_params(w), zero.shard_batch(x)), one_device_step(loss, w, x))
+    assert cross_node_bits(compiled, w) == pytest.approx(2 * 32, abs=0.1)
+
+
 def test_a_small_leaf_falls_back_quietly_but_is_reported():
     loss, params, x = case("sort")
     zero = zpp.Zero(mesh_of(), strict=True)

@@ -152,6 +152,11 @@ CASES = {
     "stack": [Case(lambda *xs: jnp.stack(xs, 1), [floats(3, 3)] * 3, {0, 2})],
     "tile": [Case(lambda x: lax.tile(x, (1, 3, 2)), [floats(3, 1, 3)], BOTH)],
     "transpose": [Case(lambda x: x.transpose(2, 0, 1), CUBE, {0, 1, 2})],
+    "triangular_solve": [
+        Case(functools.partial(lax.linalg.triangular_solve, left_side=left),
+             [floats(3, 2, 2)] * 2, {0, 1 + left})
+        for left in (False, True)
+    ],
     "unstack": [Case(lambda x: jnp.unstack(x, axis=1), CUBE, BOTH)],
 }  # fmt: skip
 ALL = [(name, i) for name, cases in CASES.items() for i in range(len(cases))]
@@ -282,6 +287,9 @@ NUMPY = {
     "stack": lambda *xs, axis: np.stack(xs, axis),
     "tile": lambda x, *, reps: np.tile(x, reps),
     "transpose": lambda x, *, permutation: x.transpose(permutation),
+    "triangular_solve": lambda a, b, *, left_side, **_: (
+        np.linalg.solve(np.triu(a), b) if left_side else b @ np.linalg.inv(np.triu(a))
+    ),
     "unstack": lambda x, *, axis: list(np.moveaxis(x, axis, 0)),
 }
 
@@ -342,7 +350,7 @@ def test_the_parts_make_the_whole_in_jax_and_linear_operands_are_linear():
             assert_parts_make_whole(parts, whole, dim, name)
         if name in NUMPY and found["parts"]:
             truth = in_numpy(eqn.primitive, random_operands(eqn), eqn.params)
-            np.testing.assert_allclose(whole[0], truth[0], rtol=1e-5, err_msg=name)
+            np.testing.assert_allclose(whole[0], truth[0], rtol=1e-5, atol=1e-6, err_msg=name)
         if "linear" in found:
             other, mixed = found["linear"]
             np.testing.assert_allclose(mixed, whole[0] - 2 * other, atol=2e-3, err_msg=name)

@@ -71,6 +71,41 @@ def test_with_offload():
     assert check(zpp.Zero(mesh_of()), MUON, offload=True) == pytest.approx(32, abs=0.1)
 
 
+def test_a_low_rank_projection_gathers_nothing():
+    def projected(x, _):
+        basis = normal((len(x), 4))
+        return basis @ (basis.T @ x)
+
+    assert check(zpp.Zero(mesh_of()), optax.stateless_with_tree_map(projected)) < 4
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda x: jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh_of(), jax.P("node"))),
+        lambda x: jax.pure_callback(lambda x: x, x, x),
+    ],
+    ids=["constraint", "callback"],
+)
+def test_what_names_devices_stays_outside(between):
+    check(zpp.Zero(mesh_of()), optax.stateless_with_tree_map(lambda x, _: between(x @ x.T) @ x))
+
+
+def test_a_line_search_through_a_wrapped_loss():
+    def loss(w, x):
+        return jnp.mean((x @ w - x) ** 2)
+
+    def update(tx, f, w, x):
+        value, grad = jax.value_and_grad(f)(w, x)
+        options = dict(value=value, grad=grad, value_fn=lambda w: f(w, x))
+        return jax.jit(lambda state: tx.update(grad, state, w, **options)[0])(tx.init(w))
+
+    zero, w, x = zpp.Zero(mesh_of()), jnp.asarray(normal((64, 64))), normal((64, 64), 1)
+    tx = optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(3))
+    got = update(zero.shard_optimizer(tx), jax.jit(zero.wrap(loss)), zero.shard_params(w), x)
+    assert_close(got, update(tx, loss, w, x))
+
+
 def test_inner_products_gather_nothing():
     def normalized(x, _):
         return x / jnp.sqrt(jnp.einsum("ij,ij->", x, x))

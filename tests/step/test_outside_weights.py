@@ -143,8 +143,14 @@ def test_data_after_the_batch_is_no_weight(loss):
 
 def test_it_has_a_gradient_if_the_user_asks_for_one():
     zero, given = zpp.Zero.plus_plus(mesh_of(), quantized_weights=False, overlap=True), inputs()
-    got = jax.jit(jax.grad(zero.wrap(distil), 2))(*sharded(zero, *given))
+    got = jax.jit(jax.grad(jax.jit(zero.wrap(distil)), 2))(*sharded(zero, *given))
     assert_close(got, jax.jit(jax.grad(distil, 2))(*given))
+
+    def forward(f, w, x, teacher):
+        return jax.jvp(functools.partial(f, w, x), (teacher,), (teacher,))
+
+    got = jax.jit(functools.partial(forward, zero.wrap(distil)))(*sharded(zero, *given))
+    assert_close(got, forward(distil, *given))
 
 
 def test_an_nnx_teacher_as_a_keyword():

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from jax.extend import core
 
-from zeropp_jax._interpreter.batch_dims import AbstractArray
+from zeropp_jax._interpreter.batch_dims import AbstractArray, Origin
 from zeropp_jax._interpreter.operation import DeferredOp
 from zeropp_jax._interpreter.usage import Cuts, Source
 
@@ -25,11 +25,13 @@ class LeafView(NamedTuple):
       source: The leaf, or a layer of it.
       dims: For each dimension of the expression, the leaf's, or `None` if there is no such one.
       cuts: The leaf's dimensions along which masks and slices may have left out entries.
+      is_stopped: Whether `stop_gradient` keeps all derivatives from the leaf.
     """
 
     source: Source
     dims: tuple[LeafDim | None, ...]
     cuts: Cuts = frozenset()
+    is_stopped: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +45,14 @@ class AbstractWeight:
       moved_by: An equation in it that would move data between devices if XLA applied it to the
         masters.
       opaque: Whether it is a leaf that the collectives cannot send, such as a PRNG key.
+      has_data: Whether the batch or random numbers went into it.
     """
 
     views: tuple[LeafView, ...]
     separable: frozenset[int]
     moved_by: core.JaxprEqn | None = None
     opaque: bool = False
+    has_data: bool = False
 
     @classmethod
     def of_leaf(cls, leaf: int, shape: tuple[int, ...], *, opaque: bool) -> Self:
@@ -67,6 +71,17 @@ class AbstractWeight:
     @property
     def is_derived(self) -> bool:
         return any(view.source.is_derived for view in self.views)
+
+    @property
+    def is_crossed(self) -> bool:
+        """Whether it combines weights in different orientations, as `w - w.T` does."""
+        orders = ([x.dim for x in view.dims if x] for view in self.views)
+        return len({x == sorted(x) for x in orders if len(x) > 1}) > 1
+
+    def stopped(self) -> Self:
+        return dataclasses.replace(
+            self, views=tuple(x._replace(is_stopped=True) for x in self.views)
+        )
 
     @property
     def sources(self) -> tuple[Source, ...]:
@@ -108,7 +123,9 @@ class AbstractWeight:
                 scanned=scan,
                 is_derived=source.is_derived,
             )
-            return LeafView(source, (*view.dims[:dim], None, *view.dims[dim + 1 :]), view.cuts)
+            return view._replace(
+                source=source, dims=(*view.dims[:dim], None, *view.dims[dim + 1 :])
+            )
 
         return dataclasses.replace(self, views=tuple(map(sliced, self.views)))
 
@@ -119,6 +136,10 @@ AbstractValue = AbstractWeight | AbstractArray
 def weights_in(values: Iterable[AbstractValue]) -> dict[int, AbstractWeight]:
     """Selects the weights among some values, by their positions."""
     return {i: x for i, x in enumerate(values) if isinstance(x, AbstractWeight)}
+
+
+def depends_on_data(values: Sequence[AbstractValue]) -> bool:
+    return Origin.DATA in values or any(x.has_data for x in weights_in(values).values())
 
 
 def abstract_eval(op: DeferredOp, operands: Sequence[AbstractValue]) -> AbstractWeight:
@@ -141,4 +162,9 @@ def abstract_eval(op: DeferredOp, operands: Sequence[AbstractValue]) -> Abstract
         for view in weight.views
     )
     moved_by = next((x.moved_by for x in weights.values() if x.moved_by is not None), None)
-    return AbstractWeight(tuple(dict.fromkeys(views)), frozenset(dim_maps), moved_by)
+    return AbstractWeight(
+        tuple(dict.fromkeys(views)),
+        frozenset(dim_maps),
+        moved_by,
+        has_data=depends_on_data(operands),
+    )

@@ -56,14 +56,16 @@ class Global(NamedTuple):
       results: The same for each result's cotangent.
       derived: The results that are weights again.
       sizes: Those of the weights among the operands.
-      has_backward_rule: Whether a `custom_vjp` is in it.
+      is_reverse_only: Whether it needs no forward derivative, or has none anyway.
+      is_linear: Whether its backward pass is certain to be linear.
     """
 
     operands: Sequence[AbstractArray]
     results: Sequence[AbstractArray]
     derived: Sequence[int]
     sizes: frozenset[int] = frozenset()
-    has_backward_rule: bool = False
+    is_reverse_only: bool = True
+    is_linear: bool = True
 
 
 class Enter(NamedTuple):

@@ -12,6 +12,7 @@ from zeropp_jax._interpreter.abstract import (
     AbstractValue,
     AbstractWeight,
     abstract_eval,
+    depends_on_data,
     weights_in,
 )
 from zeropp_jax._interpreter.actions import Action, Bind, Defer, Enter, SliceLayer, UserIsland
@@ -35,6 +36,7 @@ def analyze(
     mesh_info: MeshInfo,
     batch_size: int | None,
     trained: Collection[int],
+    is_gradient: bool,
     jaxpr: core.Jaxpr,
     inputs: Values,
 ) -> tuple[Sequence[Action], Values, list[Fetch | Fallback]]:
@@ -43,7 +45,7 @@ def analyze(
     Returns:
       The action for each equation, what is known of each output, and every use of a weight.
     """
-    scope = _Scope(mesh_info, batch_size, trained)
+    scope = _Scope(mesh_info, batch_size, trained, is_gradient)
     actions, outputs = scope.walk(jaxpr, inputs)
     scope.note_left_sharded(outputs)
     return actions, outputs, scope.uses
@@ -57,6 +59,7 @@ class _Scope:
       mesh_info: The devices.
       batch_size: The number of examples, if there is a batch.
       trained: The positions of the leaves that have gradients.
+      is_gradient: Whether the program is only ever differentiated in reverse mode.
       depth: How many loops enclose the jaxpr.
       in_remat: Whether the backward pass runs it again.
       calls: The `jit`s that enclose it, innermost first.
@@ -66,6 +69,7 @@ class _Scope:
     mesh_info: MeshInfo
     batch_size: int | None
     trained: Collection[int]
+    is_gradient: bool
     depth: int = 0
     in_remat: bool = False
     calls: tuple[core.JaxprEqn, ...] = ()
@@ -116,7 +120,7 @@ class _Scope:
             for i, x in weights.items()
             if self._trained_in([x]) and has_dtype(eqn.invars[i], jnp.inexact)
         ]
-        use = global_use(self.mesh_info, eqn, operands, results, trained)
+        use = global_use(self.mesh_info, eqn, operands, results, trained, self.is_gradient)
         if use is None:
             return None
         scattered = self._trained_in([operands[i] for i in use.scattered])
@@ -136,13 +140,17 @@ class _Scope:
 
     def _trained_in(self, values: Values) -> list[int]:
         """Lists the trained leaves that some values are made of."""
-        sources = (s for x in weights_in(values).values() if not x.opaque for s in x.sources)
-        return [source.leaf for source in sources if source.leaf in self.trained]
+        views = (view for x in weights_in(values).values() if not x.opaque for view in x.views)
+        return [x.source.leaf for x in views if x.source.leaf in self.trained and not x.is_stopped]
 
     def _join(self, var: Any, options: Values) -> AbstractValue:
         """Describes a value that control flow makes of any of these, with each weight gathered."""
         leaves, array = self._trained_in(options), join(options)
         is_derived = leaves and can_be_derived(var) and not isinstance(array, int)
+        if (
+            depends_on_data(options) and not self.is_gradient
+        ):  # It would lose its forward derivative.
+            return array if isinstance(array, int) else Origin.DATA
         return AbstractWeight.derived(leaves, shape_of(var)) if is_derived else array
 
     def _use_weights(self, eqn: core.JaxprEqn, operands: Values, results: Any) -> Decision | None:
@@ -167,10 +175,11 @@ class _Scope:
             return None
         if has_tag(eqn, Tag.REDUCTION) and size_of(eqn.outvars[0]) == 1:  # A penalty, or a norm.
             (weight,) = weights_in(operands).values()
-            if weight.moved_by is not None:
-                self._note_gather([weight])
-                self._note_fallback(weight.moved_by, [] if weight.is_derived else [weight])
-            return Bind(gather=weight.moved_by is not None), [Origin.CONSTANT]
+            gather = weight.moved_by is not None or weight.is_crossed
+            self._note_gather([weight] * gather)
+            if weight.moved_by is not None and not weight.is_derived:
+                self._note_fallback(weight.moved_by, [weight])
+            return Bind(gather), [Origin.CONSTANT]
         return self._slice_layers(eqn, operands) or _defer(eqn, operands)
 
     def _slice_layers(self, eqn: core.JaxprEqn, operands: Values) -> Decision | None:
@@ -200,6 +209,8 @@ class _Scope:
         A weight can go in as a const or as a stack. It can be carried or returned only unchanged.
         Any other is all-gathered whole, falls back, and goes on as a derived weight.
         """
+        if nested.form is Form.WHILE and self.trained:  # It has no backward pass.
+            return dataclasses.replace(self, trained=())._enter(eqn, nested, operands)
         weights = weights_in(operands)
         passed = {i: j for i, j in forwarded(eqn).items() if j in weights}
         control, consts, carry, stacks = nested.split(operands)
@@ -317,7 +328,7 @@ def _defer(eqn: core.JaxprEqn, operands: Values) -> Decision | None:
             result = abstract_eval(op, [result])
         if result.moved_by is None and not stays_on_device:
             result = dataclasses.replace(result, moved_by=eqn)
-        results.append(result)
+        results.append(result.stopped() if eqn.primitive.name == "stop_gradient" else result)
     return Defer(chains), results
 
 

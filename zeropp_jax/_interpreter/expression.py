@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from zeropp_jax._interpreter.operation import DeferredOp, DimMap, expand, squeeze
+from zeropp_jax._interpreter.operation import DeferredOp, DimMap, Operation, expand, squeeze
 from zeropp_jax._weights.weight import Weight, ready_layer
 
 
@@ -48,6 +48,16 @@ class ExpressionGraph:
         for operation, operands in self.steps:
             values.append(operation(*(values[i] for i in operands)))
         return values
+
+    def differentiable(self, count: int) -> set[int]:
+        """Finds which of its `count` inputs reach a result without passing `stop_gradient`."""
+        found = set(self.outputs)
+        for i, (operation, operands) in reversed(list(enumerate(self.steps, count))):
+            is_stop = (
+                isinstance(operation, Operation) and operation.primitive.name == "stop_gradient"
+            )
+            found.update(operands if i in found and not is_stop else ())
+        return {i for i in found if i < count}
 
 
 def linearize(expressions: Sequence[Any]) -> tuple[ExpressionGraph, list[Any]]:

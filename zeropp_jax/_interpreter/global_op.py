@@ -23,7 +23,7 @@ from zeropp_jax._interpreter.batch_dims import Origin
 from zeropp_jax._interpreter.expression import ExpressionGraph, linearize
 from zeropp_jax._interpreter.partial_sums import Terms, Value
 from zeropp_jax._interpreter.partial_sums.analysis import is_large
-from zeropp_jax._jaxpr.derivative import Derivative, zero_outputs
+from zeropp_jax._jaxpr.derivative import Derivative, has_tangent, zero_outputs
 from zeropp_jax._jaxpr.primitives import shape_of, size_of
 from zeropp_jax._pytree.tree import is_inexact
 from zeropp_jax._sharding.explicit_axes import automatic
@@ -54,9 +54,13 @@ def run_global(
     sizes = action.sizes.union(x.master.size for x in ready.values())
     op = _Op(mesh_info, f, graph, action, routes, known, sizes, refetch)
     weights = {i: x.compute_weight for i, x in ready.items()}
-    trained = {i: (x.master, x.grad_sink) for i, x in ready.items() if x.grad_sink is not None}
+    # Else the rule that made such an input would run, on zeros.
+    live = graph.differentiable(len(inputs))
+    plain = {i: x if i in live else lax.stop_gradient(x) for i, x in plain.items()}
+    trained = {i: (x.master, x.grad_sink) for i, x in ready.items() if i in live}
+    trained = {i: x for i, x in trained.items() if x[1] is not None}
     is_traced = any(isinstance(x, jax.core.Tracer) and is_inexact(x) for x in plain.values())
-    if action.has_backward_rule or action.derived or not is_traced:
+    if action.is_reverse_only or action.derived or not is_traced:
         results, sinks = op(weights, plain, trained)
         return [derived.Derived(x, sinks[i]) if i in sinks else x for i, x in enumerate(results)]
 
@@ -149,7 +153,7 @@ class _Op:
 
     def _forward(self, *primals: Any) -> tuple[Any, Any]:
         weights, plain, trained = custom_vjp_primal_tree_values(primals)
-        wrt = [i for i, x in primals[1].items() if x.perturbed and is_inexact(x.value)]
+        wrt = [i for i, x in primals[1].items() if x.perturbed and has_tangent(x.value)]
         wrt += [i for i, (master, sink) in primals[2].items() if master.perturbed or sink.perturbed]
         with automatic(self.mesh_info):
             inputs = self.inputs(weights, plain)
@@ -173,20 +177,17 @@ class _Op:
 
     def _backward(self, residuals: Any, cotangents: Any) -> tuple[None, Arrays, Arrays]:
         saved, kept, sources = residuals
-        is_linear = not self.action.has_backward_rule
 
         def describe(i: int, x: Any) -> Value:
             shape = shape_of(saved.derivative.forward.outvars[i])
-            return Value.cotangent(
-                shape, self.action.results[i], is_partial=isinstance(x, Terms), is_linear=is_linear
-            )
+            return Value.cotangent(shape, self.action.results[i], is_partial=isinstance(x, Terms))
 
         with automatic(self.mesh_info):
             given = self._cotangents(*cotangents)
             if sources:
                 weights, given = _after(sources[0], given)
                 kept = self._recompute(saved.derivative, kept, self.inputs(weights, sources[1]))
-            jaxpr, consts = saved.derivative.backward(list(given), is_linear=is_linear)
+            jaxpr, consts = saved.derivative.backward(list(given), is_linear=self.action.is_linear)
             known = [*saved.residuals, *map(describe, given, given.values())]
             found, outputs = self._run(
                 jaxpr, known, [*consts, *(x for _, x in sorted(kept.items())), *given.values()]
@@ -208,7 +209,7 @@ class _Op:
                 if i in given:
                     terms += partial_sums.as_terms(self.mesh_info, given[i]).array
                 given[i] = Terms(terms.astype(results[i].dtype))
-        return {i: x for i, x in sorted(given.items()) if is_inexact(jax.tree.leaves(x)[0])}
+        return {i: x for i, x in sorted(given.items()) if has_tangent(jax.tree.leaves(x)[0])}
 
     def _recompute(self, derivative: Derivative, kept: Arrays, inputs: list[Any]) -> Arrays:
         """Makes the residuals that were not kept, which depend on no activation."""

@@ -9,11 +9,22 @@ from jax.extend import core
 
 from zeropp_jax._compat import open_jaxpr
 from zeropp_jax._interpreter import partial_sums
-from zeropp_jax._interpreter.abstract import AbstractValue, AbstractWeight, weights_in
+from zeropp_jax._interpreter.abstract import (
+    AbstractValue,
+    AbstractWeight,
+    depends_on_data,
+    weights_in,
+)
 from zeropp_jax._interpreter.actions import Global
 from zeropp_jax._interpreter.batch_dims import AbstractArray, Origin
 from zeropp_jax._interpreter.partial_sums import Value
-from zeropp_jax._jaxpr.derivative import Derivative, has_backward_rule, zero_outputs
+from zeropp_jax._jaxpr.derivative import (
+    Derivative,
+    has_backward_rule,
+    has_tangent,
+    is_linear_backward,
+    zero_outputs,
+)
 from zeropp_jax._jaxpr.higher_order import Form, higher_order
 from zeropp_jax._jaxpr.interpret import bind, interpret
 from zeropp_jax._jaxpr.primitives import has_dtype, shape_of, size_of
@@ -42,27 +53,30 @@ def global_use(
     operands: Sequence[AbstractValue],
     results: Sequence[AbstractArray],
     trained: Sequence[int],
+    is_gradient: bool,
 ) -> GlobalUse | None:
-    """Traces its derivative by the operands at `trained`. Returns `None` if that cannot help."""
+    """Traces its derivative by the operands at `trained`. Returns `None` if that cannot help.
+
+    `is_gradient` says that the whole function is differentiated, and only in reverse mode.
+    """
     has_rule = has_backward_rule(eqn)
     has_refs = not all(isinstance(x.aval, jax.core.ShapedArray) for x in eqn.invars)
-    has_derivative = any(
-        has_dtype(x, jnp.inexact) for x in eqn.outvars if isinstance(x.aval, jax.core.ShapedArray)
-    )
+    has_derivative = any(has_tangent(x.aval) for x in eqn.outvars)
     if has_refs or not has_derivative or not (has_rule or (trained and not eqn.effects)):
         return None
     sizes = frozenset(size_of(eqn.invars[i]) for i in weights_in(operands))
     batches = tuple(Origin.CONSTANT if isinstance(x, AbstractWeight) else x for x in operands)
-    derived = [
-        i for i, x in enumerate(eqn.outvars) if trained and _is_weight(eqn, batches, x, sizes)
-    ]
+    derived = [i for i, x in enumerate(eqn.outvars) if _is_weight(eqn, batches, x, sizes)]
+    is_reverse_only = has_rule or is_gradient
+    if not trained or (depends_on_data(operands) and not is_reverse_only):
+        derived = []  # A derived weight has no forward derivative.
     # A scalar's cotangent is the same on every device.
     pairs = zip(results, eqn.outvars, strict=True)
     origins = [
         x if isinstance(x, int) else Origin.DATA if size_of(var) > 1 else Origin.CONSTANT
         for x, var in pairs
     ]
-    action = Global(batches, origins, derived, sizes, has_rule)
+    action = Global(batches, origins, derived, sizes, is_reverse_only, is_linear_backward(eqn))
     if not trained:
         return GlobalUse(action)
     try:
@@ -86,10 +100,8 @@ def _judge(
     """Finds out how each of the derivative's gradients comes out."""
 
     def cotangent(i: int) -> Value:
-        shape, is_linear = shape_of(eqn.outvars[i]), not action.has_backward_rule
-        return Value.cotangent(
-            shape, action.results[i], is_partial=i in action.derived, is_linear=is_linear
-        )
+        shape = shape_of(eqn.outvars[i])
+        return Value.cotangent(shape, action.results[i], is_partial=i in action.derived)
 
     inputs = list(map(Value.unknown, map(shape_of, eqn.invars), action.operands))
     first = partial_sums.analyze(mesh_info, derivative.forward, inputs, action.sizes)

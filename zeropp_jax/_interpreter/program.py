@@ -41,6 +41,7 @@ class Program:
       plain: Those of the weights that are replicated, and so are ordinary arrays.
       outside: The positions, among all inputs of the jaxpr, of other arrays that are weights too.
         They follow the `weights` in every list.
+      is_gradient: Whether it is only ever differentiated in reverse mode.
 
     Attributes:
       usages: How `f` uses each weight.
@@ -59,6 +60,7 @@ class Program:
         trained: Collection[int] = (),
         plain: Collection[int] = (),
         outside: Collection[int] = (),
+        is_gradient: bool = False,
     ) -> None:
         mesh_info, batch_dim = plan.mesh_info, plan.batch_dim
         self._mesh_info, self._dtypes = mesh_info, [weight.dtype for weight in weights]
@@ -90,7 +92,7 @@ class Program:
             inputs[i] = _abstract_weight(len(self._dtypes), aval)
             self._dtypes.append(aval.dtype)
         self._actions, self._results, uses = analyze(
-            mesh_info, batch_size, () if plan.is_noop else trained, self._jaxpr, inputs
+            mesh_info, batch_size, () if plan.is_noop else trained, is_gradient, self._jaxpr, inputs
         )
         if plan.is_noop:
             self._actions = (Bind(gather=False),) * len(self._actions)

@@ -10,8 +10,7 @@ from jax.extend import core
 
 from zeropp_jax._compat import prune, trace
 from zeropp_jax._jaxpr.interpret import inner_eqns
-from zeropp_jax._jaxpr.primitives import has_dtype
-from zeropp_jax._pytree.tree import is_inexact, trace_with_aux
+from zeropp_jax._pytree.tree import trace_with_aux
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,7 +38,7 @@ class Derivative:
         def forward(*inputs: Any) -> Any:
             def of_chosen(chosen: dict[int, Any]) -> Any:
                 results = list(f([chosen.get(i, x) for i, x in enumerate(inputs)]))
-                return {i: x for i, x in enumerate(results) if is_inexact(x)}, results
+                return {i: x for i, x in enumerate(results) if has_tangent(x)}, results
 
             _, pullback, results = jax.vjp(of_chosen, {i: inputs[i] for i in wrt}, has_aux=True)
             residuals, tree = jax.tree.flatten(pullback)
@@ -52,7 +51,7 @@ class Derivative:
     def differentiable(self) -> list[int]:
         """The positions of the results that can have a cotangent."""
         results = enumerate(self.forward.outvars[: self.count])
-        return [i for i, x in results if has_dtype(x, jnp.inexact)]
+        return [i for i, x in results if has_tangent(x.aval)]
 
     def backward(self, given: Sequence[int], *, is_linear: bool) -> tuple[core.Jaxpr, list[Any]]:
         """Traces the backward pass, from the residuals and the cotangents of the results `given`.
@@ -77,8 +76,22 @@ class Derivative:
         return prune(jaxpr, [True] * len(jaxpr.outvars)), consts
 
 
+def has_tangent(x: Any) -> bool:
+    """Says whether an array or a type can have a derivative, as some extended dtypes do too."""
+    aval = x if isinstance(x, jax.core.AbstractValue) else jax.typeof(x)
+    return (
+        isinstance(aval, jax.core.ShapedArray) and aval.to_tangent_aval().dtype != jax.dtypes.float0
+    )
+
+
+def is_linear_backward(eqn: core.JaxprEqn) -> bool:
+    """Says whether its backward pass is JAX's own, and so is certain to be linear."""
+    names = (x.primitive.name for x in (eqn, *inner_eqns(eqn)))
+    return not any(x.startswith("custom_") or "call" in x.split("_") for x in names)
+
+
 def has_backward_rule(eqn: core.JaxprEqn) -> bool:
-    """Says whether a `custom_vjp` is in it, whose backward pass need not be linear."""
+    """Says whether a `custom_vjp` is in it, which leaves it no forward derivative."""
     return any(x.primitive.name == "custom_vjp_call" for x in (eqn, *inner_eqns(eqn)))
 
 

@@ -70,6 +70,16 @@ def higher_order(eqn: core.JaxprEqn) -> HigherOrder | None:
     return rule(eqn) if rule else None
 
 
+def solve_of(eqn: core.JaxprEqn) -> tuple[HigherOrder, list[int]] | None:
+    """Describes a `custom_linear_solve` as a call of its solver, and lists that call's operands."""
+    if eqn.primitive.name != "custom_linear_solve":
+        return None
+    counts = eqn.params["const_lengths"]
+    start = counts.matvec + counts.vecmat
+    operands = [*range(start, start + counts.solve), *range(sum(counts), len(eqn.invars))]
+    return HigherOrder(Form.CALL, [eqn.params["jaxprs"].solve]), operands
+
+
 def _call(form: Form, param: str, is_opaque: bool = False) -> Callable[[Any], HigherOrder]:
     return lambda eqn: HigherOrder(form, [eqn.params[param]], is_opaque=is_opaque)
 

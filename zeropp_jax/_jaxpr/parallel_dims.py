@@ -114,6 +114,12 @@ def convolution(params: Params, *_: Any) -> ParallelDims:
     return {numbers.out_spec[0]: (numbers.lhs_spec[0],)} if params["batch_group_count"] == 1 else {}
 
 
+def triangular_solve(params: Params, _: Any, result: Shape) -> ParallelDims:
+    """Splits a batch of systems, or the right-hand sides."""
+    free = len(result) - (1 if params["left_side"] else 2)
+    return {dim: (dim, dim) for dim in range(len(result) - 2)} | {free: (None, free)}
+
+
 def gather(params: Params, shapes: Sequence[Shape], result: Shape) -> ParallelDims:
     """Splits the indices, or a dimension of the operand that every slice takes whole."""
     numbers, windows = params["dimension_numbers"], _window_dims(params)

@@ -112,6 +112,7 @@ _TABLE = {
         Tag.PRODUCT | Tag.SUM | Tag.BILINEAR | Tag.NONNEGATIVE, dims.dot, summed=dims.contracted
     ),
     "ragged_dot_general": Rules(Tag.PRODUCT, dims.ragged_dot),
+    "triangular_solve": Rules(parallel=dims.triangular_solve, linear=slice(1, 2)),
     # Shapes and indexing.
     "broadcast_in_dim": Rules(
         Tag.MOVE | Tag.REPEAT | Tag.LOCAL | Tag.ELIDED, dims.broadcast, _ALL, dims.resize("shape")
@@ -135,7 +136,7 @@ _TABLE = {
     "unstack": Rules(Tag.MOVE | Tag.INDEX, dims.removing("axis"), _ALL),
     # A weight that enters one of these falls back. Micro-batches need to know them all the same.
     "dynamic_update_slice": Rules(linear=slice(2), indices=slice(2, None)),
-    "imag optimization_barrier psum psum_invariant pvary": Rules(linear=_ALL),
+    "fft imag optimization_barrier psum psum_invariant pvary": Rules(linear=_ALL),
     "random_bits random_gamma": Rules(Tag.RANDOM),
     "scatter scatter-sub": Rules(Tag.SCATTER, linear=slice(0, 3, 2), indices=slice(1, 2)),
     "scatter-add": Rules(

@@ -7,7 +7,6 @@ crosses nodes once, exactly, and each node computes the same result and keeps it
 
 import collections
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,10 +17,14 @@ from jax.extend import core
 from zeropp_jax._compat import trace
 from zeropp_jax._jaxpr.higher_order import Form, higher_order
 from zeropp_jax._jaxpr.interpret import bind, inner_eqns, interpret
-from zeropp_jax._jaxpr.primitives import shape_of, size_of
+from zeropp_jax._jaxpr.primitives import Tag, has_tag, shape_of, size_of
+from zeropp_jax._jaxpr.retrace import retraced
 from zeropp_jax._optim import gradient_notes
 from zeropp_jax._pytree.tree import split_arrays, trace_with_aux
 from zeropp_jax._sharding.mesh_info import MeshInfo
+
+_THIN = 4  # A matrix with no more than this part of another's elements is small beside it.
+_FIXED = "custom_partitioning", "pure_callback", "shard_map"
 
 
 def with_products_in_node(
@@ -30,7 +33,8 @@ def with_products_in_node(
     """Calls `f`. If that is part of a compiled program, its matrix products stay inside a node."""
     arrays, rebuild = split_arrays((args, kwargs))
     traced = {i: x for i, x in enumerate(arrays) if isinstance(x, jax.core.Tracer)}
-    if not traced or mesh_info.nodes == mesh_info.replicas:
+    calls_loss = any(map(callable, kwargs.values()))  # Those products are with the batch.
+    if not traced or calls_loss or mesh_info.nodes == mesh_info.replicas:
         return f(*args, **kwargs)
 
     def update(*inputs: Any) -> tuple[list[Any], Any]:
@@ -52,7 +56,7 @@ def _run(mesh_info: MeshInfo, closed: Any, *inputs: Any) -> list[Any]:
 
     def apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         if id(eqn) in region:
-            return mesh_info.in_each_node(functools.partial(bind, eqn))(operands)
+            return mesh_info.in_each_node(functools.partial(retraced, eqn))(operands)
         if _is_branch(eqn) and _has_product(eqn):
             branches = [functools.partial(_run, mesh_info, x) for x in eqn.params["branches"]]
             return lax.switch(operands[0], branches, *operands[1:])
@@ -72,7 +76,8 @@ def _inline_products(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
 
 def _region(eqns: Sequence[core.JaxprEqn]) -> set[int]:
     """Returns the ids of the equations that have products, or lie between two that do."""
-    products = {id(x) for x in eqns if _has_product(x) and not _is_branch(x)}
+    eqns = [x for x in eqns if _can_move(x) and not (_is_branch(x) and _has_product(x))]
+    products = {id(x) for x in eqns if _has_product(x)}
 
     def connected(ordered: Any, source: str, target: str) -> set[int]:
         found, seen = set(products), set[core.Var]()
@@ -112,16 +117,20 @@ def _has_product(eqn: core.JaxprEqn) -> bool:
 
 
 def _is_product(eqn: core.JaxprEqn) -> bool:
-    """Says whether it multiplies two matrices. For a vector, a gather would cost more."""
+    """Says whether two of a product's three arrays are large matrices.
+
+    Else XLA need send only small ones, as for a vector or a low-rank projection.
+    """
     if eqn.primitive.name != "dot_general":
         return False
-    summed, shared = eqn.params["dimension_numbers"]
-    shapes = list(map(shape_of, eqn.invars))
-    sizes = [[shapes[0][dim] for dim in summed[0]]]
-    sizes += [
-        [n for d, n in enumerate(shapes[i]) if d not in (*summed[i], *shared[i])] for i in (0, 1)
-    ]
-    return all(math.prod(x) > 1 for x in sizes)
+    _, second, largest = sorted(map(size_of, [*eqn.invars, *eqn.outvars]))
+    return second * _THIN > largest and all(map(_is_matrix, [*eqn.invars, *eqn.outvars]))
+
+
+def _can_move(eqn: core.JaxprEqn) -> bool:
+    """Says whether it can run in a `shard_map`: it names no devices, and has no effects."""
+    is_fixed = lambda x: has_tag(x, Tag.PLACEMENT) or x.primitive.name in _FIXED  # noqa: E731
+    return not (eqn.effects or any(map(is_fixed, (eqn, *inner_eqns(eqn)))))
 
 
 def _is_branch(eqn: core.JaxprEqn) -> bool:

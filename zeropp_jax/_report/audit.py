@@ -140,6 +140,8 @@ def audit(
 
 def _compile(options: dict[str, Any], f: Any, args: Any, kwargs: Any) -> Any:
     """Compiles `f` as its own `jit` would, or else as a step that may change its NNX arguments."""
+    if isinstance(f, jax.stages.Compiled):
+        return f
     if hasattr(f, "lower"):
         compiled = f.lower(*args, **kwargs).compile()
         return getattr(compiled, "compiled", compiled)  # NNX and Equinox wrap it.

@@ -37,6 +37,7 @@ class Call:
       arguments: The function and its arguments, flattened.
       microbatches: How the batch is to be split.
       leaves: The weights among the parameters, with their routes.
+      is_gradient: Whether `value_and_grad` differentiates it, and not the user in a mode of theirs.
       microbatch: The function of one micro-batch, if a loop runs over several.
       program: The traced function. `None` if it can simply be called, as on one device.
       info: What the outputs of `program` stand for.
@@ -47,6 +48,7 @@ class Call:
     arguments: Arguments
     microbatches: MicrobatchOptions
     leaves: list[Leaf]
+    is_gradient: bool
     microbatch: MicrobatchLoss | None = None
     program: Program | None = None
     info: OutputInfo | None = None
@@ -149,10 +151,13 @@ def prepare_call(
     kwargs: dict[str, Any],
     microbatches: MicrobatchOptions,
     weight_copy: WeightCopy | None,
+    *,
+    is_gradient: bool = True,
 ) -> Call:
     """Traces `f(params, *args, **kwargs)`, and chooses how each weight is communicated."""
     arguments = Arguments(plan, f, trainable, params, args, kwargs)
-    call = Call(plan, arguments, microbatches, leaves_of(plan, arguments.weights, weight_copy))
+    leaves = leaves_of(plan, arguments.weights, weight_copy)
+    call = Call(plan, arguments, microbatches, leaves, is_gradient)
     is_looped = microbatches.count > 1 or microbatches.carry
     needs_trace = is_looped or arguments.has_objects or is_explicit(plan.mesh_info)
     if plan.is_noop and not (needs_trace or _rounds_frozen(call)):
@@ -183,8 +188,15 @@ def _analyse(call: Call, trace: Trace, info: OutputInfo) -> Call:
     trained = {i for i, x in enumerate(call.leaves) if x.role is Role.TRAINED}
 
     def analyse(outside: Collection[int]) -> Program:
-        inputs, plain = call.input_types(), call.plain
-        return Program(call.plan, trace, *inputs, trained=trained, plain=plain, outside=outside)
+        return Program(
+            call.plan,
+            trace,
+            *call.input_types(),
+            trained=trained,
+            plain=call.plain,
+            outside=outside,
+            is_gradient=call.is_gradient,
+        )
 
     program, outside = find_outside_weights(call.plan, _other_arrays(call, trace), analyse)
     return dataclasses.replace(call, program=program, info=info, outside=outside)

@@ -52,6 +52,8 @@ def _may_be_sharded(plan: Plan, path: str, x: Any) -> bool:
     mesh_info = plan.mesh_info
     if not (isinstance(x, jax.Array) and x.size > 1 and can_be_sent(x)):
         return False
+    if hasattr(x, "tangent"):  # The user differentiates by it, perhaps twice or in forward mode.
+        return False
     if mesh_info.user_axes and not plan.user_specs.knows(path, x.shape):
         return False
     if not isinstance(x, jax.core.Tracer):

@@ -32,7 +32,15 @@ def wrap(plan: Plan, f: Callable[..., Any], trainable: Any) -> Callable[..., Any
                 "that argument, pass it by position, or under another name."
             )
         call = prepare_call(
-            plan, f, trainable, params, args, kwargs, MicrobatchOptions(), weight_copy
+            plan,
+            f,
+            trainable,
+            params,
+            args,
+            kwargs,
+            MicrobatchOptions(),
+            weight_copy,
+            is_gradient=False,
         )
         trained = call.trained
         if _uneven_batch_size(call):  # Such a batch costs traffic only in a backward pass.

@@ -11,7 +11,7 @@ from jax.extend import core
 from zeropp_jax._interpreter.batch_dims import AbstractArray, Origin, follow_batch, join, scanned
 from zeropp_jax._interpreter.partial_sums.shard_maps import Unsummed, find_sums
 from zeropp_jax._jaxpr import primitives
-from zeropp_jax._jaxpr.higher_order import Form, HigherOrder, higher_order
+from zeropp_jax._jaxpr.higher_order import Form, HigherOrder, higher_order, solve_of
 from zeropp_jax._jaxpr.interpret import annotate
 from zeropp_jax._jaxpr.parallel_dims import OperandDims
 from zeropp_jax._jaxpr.primitives import Tag, has_dtype, has_tag, rules_of, shape_of, size_of
@@ -28,13 +28,11 @@ class Value(NamedTuple):
       batch: Its batch dimension, or else its origin.
       is_partial: Whether it is held as terms.
       is_scattered: Whether it may have zeros that fill no whole row or column, as a mask does.
-      is_linear: Whether it is known to be linear in the cotangents, as all is without `custom_vjp`.
     """
 
     batch: AbstractArray = Origin.CONSTANT
     is_partial: bool = False
     is_scattered: bool = False
-    is_linear: bool = False
 
     @classmethod
     def unknown(cls, shape: Sequence[int], batch: AbstractArray = Origin.CONSTANT) -> Self:
@@ -42,11 +40,8 @@ class Value(NamedTuple):
         return cls(batch, False, sum(n > 1 for d, n in enumerate(shape) if d != batch) > 1)
 
     @classmethod
-    def cotangent(
-        cls, shape: Sequence[int], batch: AbstractArray, *, is_partial: bool, is_linear: bool
-    ) -> Self:
-        known = cls(Origin.DATA, True) if is_partial else cls.unknown(shape, batch)
-        return known._replace(is_linear=is_linear)
+    def cotangent(cls, shape: Sequence[int], batch: AbstractArray, *, is_partial: bool) -> Self:
+        return cls(Origin.DATA, True) if is_partial else cls.unknown(shape, batch)
 
 
 class Whole:
@@ -133,25 +128,20 @@ class _Scope:
         nested = higher_order(eqn)
         if nested and (not nested.is_opaque or nested.form is Form.CUSTOM_DERIVATIVE):
             return self._enter(nested, operands)
+        if solver := solve_of(eqn):
+            return self._enter(solver[0], [operands[i] for i in solver[1]])
         action = self._sum_over_rows(eqn, operands) or self._linear(eqn, operands)
         pairs = enumerate(zip(operands, eqn.invars, strict=True))
         kept = action.terms if action else ()
         self.summed.extend(size_of(var) for i, (x, var) in pairs if x.is_partial and i not in kept)
-        unsummed = (
-            find_sums(self.mesh_info, eqn)
-            if eqn.primitive.name == "shard_map" and not action
-            else None
-        )
+        unsummed = find_sums(self.mesh_info, eqn) if eqn.primitive.name == "shard_map" else None
         batches = follow_batch(self.mesh_info, eqn, [x.batch for x in operands])
 
         def result(i: int) -> Value:
             x = Value.unknown(shape_of(eqn.outvars[i]), batches[i])
             if action or (unsummed and i in unsummed.partial):
                 x = Value(Origin.DATA, is_partial=True, is_scattered=True)
-            is_scattered = x.is_scattered and _may_scatter(eqn, operands)
-            return x._replace(
-                is_scattered=is_scattered, is_linear=any(y.is_linear for y in operands)
-            )
+            return x._replace(is_scattered=x.is_scattered and _may_scatter(eqn, operands))
 
         return action or unsummed or Whole(), list(map(result, range(len(eqn.outvars))))
 
@@ -180,13 +170,9 @@ class _Scope:
         if not partial or any(isinstance(x.batch, int) for x in operands):
             return None
         largest = max(partial, key=lambda i: size_of(eqn.invars[i]))
-        linear = (
-            {largest}
-            if has_tag(eqn, Tag.BILINEAR)
-            else set(range(len(operands))[rules_of(eqn).linear])
-        )
-        if not (linear or eqn.effects or higher_order(eqn)):  # Such as a solver.
-            linear = {i for i, x in enumerate(operands) if x.is_linear}
+        linear = set(range(len(operands))[rules_of(eqn).linear])
+        if has_tag(eqn, Tag.BILINEAR) or eqn.primitive.name == "conv_general_dilated":
+            linear = {largest}
         before, size = size_of(eqn.invars[largest]), size_of(eqn.outvars[0]) if eqn.outvars else 0
         if not (partial & linear and _adds_up(eqn)) or (
             self.sums_large and is_large(before, self.sizes)
@@ -223,9 +209,7 @@ class _Scope:
 def _join(options: Values) -> Value:
     batch = join([x.batch for x in options])
     is_partial = any(x.is_partial for x in options) and not isinstance(batch, int)
-    return Value(
-        batch, is_partial, any(x.is_scattered for x in options), any(x.is_linear for x in options)
-    )
+    return Value(batch, is_partial, any(x.is_scattered for x in options))
 
 
 def _can_hold_terms(var: Any) -> bool:
@@ -258,6 +242,10 @@ def _may_scatter(eqn: core.JaxprEqn, operands: Values) -> bool:
             or operands[0].is_scattered
             or (operands[2].is_partial and operands[2].is_scattered)
         )
+    if eqn.primitive.name == "dynamic_update_slice":
+        whole, part = map(shape_of, eqn.invars[:2])
+        if sum(m > n for m, n in zip(whole, part, strict=True)) > 1:
+            return True
     linear = rules_of(eqn).linear
     if eqn.primitive.name in ("mul", "select_n"):
         linear = slice(None)

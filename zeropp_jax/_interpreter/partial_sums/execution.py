@@ -13,7 +13,7 @@ from jax.extend import core
 from zeropp_jax._interpreter.operation import Operation
 from zeropp_jax._interpreter.partial_sums.analysis import Action, Enter, PerDevice, Whole
 from zeropp_jax._interpreter.partial_sums.shard_maps import Unsummed, run_unsummed
-from zeropp_jax._jaxpr.higher_order import Form
+from zeropp_jax._jaxpr.higher_order import Form, solve_of
 from zeropp_jax._jaxpr.interpret import interpret, source_of
 from zeropp_jax._jaxpr.primitives import Tag, has_tag
 from zeropp_jax._sharding.explicit_axes import bind_typed, untyped
@@ -111,6 +111,8 @@ def _enter(
     mesh_info: MeshInfo, eqn: core.JaxprEqn, action: Enter, operands: list[Any]
 ) -> list[Any]:
     nested, params = action.nested, eqn.params
+    if solver := solve_of(eqn):
+        operands = [operands[i] for i in solver[1]]
     control, consts, carry, stacks = nested.split(operands)
     control = [summed(mesh_info, x) for x in control]
     carry = _held(mesh_info, carry, action.partial)

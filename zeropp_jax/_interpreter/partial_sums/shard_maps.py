@@ -15,7 +15,7 @@ from zeropp_jax._jaxpr.inline import variables
 from zeropp_jax._jaxpr.interpret import bind, interpret
 from zeropp_jax._jaxpr.primitives import Tag, has_dtype, has_tag
 from zeropp_jax._sharding.explicit_axes import typed_operands, untyped
-from zeropp_jax._sharding.mesh_info import Axes, MeshInfo
+from zeropp_jax._sharding.mesh_info import Axes, MeshInfo, only
 
 # By position in a jaxpr: `None` for a `psum` to leave out, or those inside a call.
 Sums = Mapping[int, "Sums | None"]
@@ -32,7 +32,8 @@ def find_sums(mesh_info: MeshInfo, eqn: core.JaxprEqn) -> Unsummed | None:
     """Finds the results that are a sum over all batch axes, and after that only moved or added."""
     body, axes = eqn.params["jaxpr"], _batch_axes(mesh_info)
     found = {i: _sums_before(body, i, axes) for i in range(len(eqn.outvars))}
-    found = {i: sums for i, sums in found.items() if sums}
+    specs = eqn.params["out_specs"]
+    found = {i: sums for i, sums in found.items() if sums and not any(only(specs[i], axes))}
     is_ours = dict(eqn.params["mesh"].shape) == dict(mesh_info.user_mesh.shape)
     return Unsummed(_merged(list(found.values())), list(found)) if found and is_ours else None
 
