@@ -18,8 +18,9 @@ from typing import Any
 import jax
 
 from lib.convergence_results import Runs, plot, table
-from lib.convergence_worker import HEAD_SIZE, RECIPES, Settings, Trainer, corpus
+from lib.convergence_worker import HEAD_SIZE, Settings, Trainer, corpus
 from lib.plots import plot_file
+from zeropp_jax import RECIPES
 from zeropp_jax._cli.arguments import whole_number
 
 FIGURES = "validation", "parameters", "step_bytes", "bits"
@@ -95,7 +96,7 @@ def measure(args: argparse.Namespace) -> Runs:
             if not path.exists():
                 print(f"Training {name}, seed {seed}", file=sys.stderr)
                 if name not in trainers:
-                    trainers[name] = Trainer(RECIPES[name], settings, text)
+                    trainers[name] = Trainer(name, settings, text)
                 write(path, trainers[name].run(seed) | {"conditions": conditions})
             runs[name].append(read(path, conditions))
     return runs

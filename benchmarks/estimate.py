@@ -14,20 +14,18 @@ import zeropp_jax as zpp
 from lib import hlo
 from lib.steps import GPT, OPTIMIZER, arguments
 
-from recipes import RECIPES
-
 
 def plan_of(row: dict[str, Any], mesh: jax.sharding.Mesh) -> zpp.Zero:
     """Returns the plan that a row of the estimate stands for."""
     options = {name: row[name] for name in ("stage", "secondary_partition", "accumulate_in_node")}
-    return RECIPES[row["recipe"]].plan(mesh, **options)
+    return zpp.Zero.from_recipe(mesh, row["recipe"], compute_dtype=jnp.bfloat16, **options)
 
 
-def compiled_bytes(zero: zpp.Zero, recipe: str, model: GPT, microbatches: int) -> tuple[int, float]:
+def compiled_bytes(zero: zpp.Zero, model: GPT, microbatches: int) -> tuple[int, float]:
     """Returns the bytes of one device's masters and optimizer state, and of a node's traffic."""
     tx, gradient = zero.shard_optimizer(OPTIMIZER), zero.value_and_grad
     (params, state), tokens = arguments(zero, model, microbatches)
-    copy = jax.eval_shape(lambda params: RECIPES[recipe].copy(zero, params), params)
+    copy = jax.eval_shape(zero.init_weight_copy, params) if zero.weight_differences else None
 
     def step(params: Any, state: Any, copy: Any, tokens: jax.Array) -> Any:
         loss, grads = gradient(model.loss, microbatches=microbatches)(
@@ -35,7 +33,7 @@ def compiled_bytes(zero: zpp.Zero, recipe: str, model: GPT, microbatches: int) -
         )
         updates, state = tx.update(grads, state, params)
         params = optax.apply_updates(params, updates)
-        return params, state, RECIPES[recipe].refresh(zero, copy, params), loss
+        return params, state, copy and zero.refresh_weight_copy(copy, params), loss
 
     jitted = jax.jit(step, donate_argnums=(0, 1), compiler_options=zero.compiler_options)
     compiled = jitted.lower(params, state, copy, tokens).compile()
@@ -71,7 +69,7 @@ def main() -> None:
     print("| Stage | hpZ | Node sums | Recipe | Error in state bytes | In cross-node bytes |")
     print("|---|---|---|---|---|---|")
     for row in json.loads(subprocess.check_output(command))["plans"]:
-        state, across = compiled_bytes(plan_of(row, mesh), row["recipe"], model, args.microbatches)
+        state, across = compiled_bytes(plan_of(row, mesh), model, args.microbatches)
         names = "stage", "secondary_partition", "accumulate_in_node", "recipe"
         print(
             f"| {' | '.join(str(row[name]) for name in names)} "

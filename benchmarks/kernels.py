@@ -45,7 +45,8 @@ class Case:
 
 def cases(device: Any) -> Iterator[Case]:
     def encoder(bits: int, block_size: int, hadamard: bool = False) -> Callable[..., Any]:
-        return functools.partial(pk.quantize, bits=bits, block_size=block_size, hadamard=hadamard)
+        options = dict(block_size=block_size, hadamard=hadamard, mid_rise=bits < 4)
+        return functools.partial(pk.quantize, bits=bits, **options)
 
     def stack(*format_: Any, terms: int = PEERS) -> Callable[[jax.Array], pk.Quantized]:
         encode = functools.partial(encoder(*format_), implementation="xla")
@@ -67,6 +68,15 @@ def cases(device: Any) -> Iterator[Case]:
         name = f"sum {terms} x int4/128, inverse Hadamard"
         yield Case(name, pk.dequantize_sum, stack(4, 128, True, terms=terms), 0.7)
 
+    for bits in 3, 2:
+        name = f"{bits}-bit mid-rise/64"
+        yield Case(f"float32, Hadamard + {name}", encoder(bits, 64, True), jnp.float32, 0.85)
+        yield Case(
+            f"sum {PEERS} x {name}, inverse Hadamard", pk.dequantize_sum, stack(bits, 64, True), 0.7
+        )
+    yield Case("quantize signs/128", encoder(1, 128), jnp.asarray, 0.85)
+    yield Case("dequantize signs/128", decode, stack(1, 128, terms=1), 0.85)
+
     zero = zpp.Zero.plus_plus(
         zpp.make_mesh(devices=[device]), compute_dtype=jnp.bfloat16, force_codecs=True
     )
@@ -80,9 +90,9 @@ def cases(device: Any) -> Iterator[Case]:
         copy, params = argument
         return plan.refresh_weight_copy(copy, params, bits).values["w"]
 
-    for bits in 4, 2:
+    for bits, name in (4, "int4"), (2, "int2"), (1, "sign"):
         move = functools.partial(refresh, bits=bits)
-        yield Case(f"int{bits} differences", move, stepped, slack=HALFWAY)
+        yield Case(f"{name} differences", move, stepped, slack=HALFWAY)
 
 
 def agree(got: Any, want: Any, slack: float = 0) -> bool:
@@ -91,7 +101,8 @@ def agree(got: Any, want: Any, slack: float = 0) -> bool:
         got, want = (dataclasses.replace(q, hadamard=False) for q in (got, want))
         first, second = (pk.dequantize(q, implementation="xla") for q in (got, want))
         levels = jnp.abs(first - second).reshape(-1, want.block_size) / want.scales[:, None]
-        return bool(levels.max() < 1.01 and (levels > 0.01).mean() < HALFWAY)
+        ulp = 0.04 * want.mid_rise  # A bfloat16 scale may round the other way too.
+        return bool(levels.max() < 1.01 + 5 * ulp and (levels > 0.01 + ulp).mean() < HALFWAY)
     close = jnp.isclose(got, want, rtol=4 * jnp.finfo(want.dtype).eps, atol=1e-4)
     return int((~close).sum()) <= slack * close.size
 

@@ -9,14 +9,13 @@ import jax.numpy as jnp
 
 import zeropp_jax as zpp
 from lib import h100, hlo
-from lib.plans import DIFFERENCE_BITS, PLANS
+from lib.plans import PLANS
 from lib.steps import GPT
 
 
 def step(
     zero: zpp.Zero,
     model: GPT,
-    bits: int | None,
     microbatches: int,
     params: Any,
     copy: Any,
@@ -25,7 +24,7 @@ def step(
     """Computes the loss and the gradients, and refreshes the weight copy if there is one."""
     gradient = zero.value_and_grad(model.loss, microbatches=microbatches)
     out = gradient(params, tokens, weight_copy=copy)
-    return out, copy and zero.refresh_weight_copy(copy, params, bits)
+    return out, copy and zero.refresh_weight_copy(copy, params)
 
 
 def main() -> None:
@@ -60,19 +59,14 @@ def main() -> None:
     print("|---|---|---|---|---|")
     for name in args.plans:
         zero = zpp.Zero(mesh, compute_dtype=jnp.bfloat16, strict=True, **PLANS[name])
-        params, bits = zero.abstract(shapes), DIFFERENCE_BITS.get(name)
-        copy = jax.eval_shape(zero.init_weight_copy, params) if bits else None
-        own = functools.partial(step, zero, model, bits, args.microbatches)
+        params = zero.abstract(shapes)
+        copy = jax.eval_shape(zero.init_weight_copy, params) if zero.weight_differences else None
+        own = functools.partial(step, zero, model, args.microbatches)
         jitted = jax.jit(own, donate_argnums=1, compiler_options=zero.compiler_options)
         compiled = jitted.lower(params, copy, tokens).compile()
         found = hlo.collectives(compiled, args.local_size)
         report = zero.report(
-            model.loss,
-            params,
-            tokens,
-            microbatches=args.microbatches,
-            weight_copy=copy,
-            refresh=bits,
+            model.loss, params, tokens, microbatches=args.microbatches, weight_copy=copy
         )
         print(
             f"| {name} | {hlo.bits_per_parameter(found, report.parameters, args.nodes):.2f} "

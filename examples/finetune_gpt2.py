@@ -9,6 +9,7 @@ from typing import Any
 
 import huggingface_hub
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
@@ -20,7 +21,6 @@ import corpus
 import zeropp_jax as zpp
 from gpt2 import GPT2, UNUSED_TENSORS, tensor_name
 from job import find_mesh, own_rows, positive, run, say
-from recipes import GATHERING
 
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 PROMPT, SAMPLE_LENGTH = "The best way to learn a new language is", 30
@@ -33,7 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--model", default="distilbert/distilgpt2", help="on the hub, or a folder")
     add("--lora", type=positive, metavar="RANK", help="train only adapters of this rank")
     add("--int8", action="store_true", help="with --lora: store the frozen weights as int8")
-    add("--recipe", choices=GATHERING, default="default", help="which codecs to use")
+    add("--recipe", choices=zpp.RECIPES, default="default", help="which codecs to use")
     add("--local-size", type=positive, help="devices in a node (default: those of a host)")
     add("--steps", type=positive, default=50, help="default: %(default)s")
     add("--batch-size", type=positive, help="rows in all (default: 8, or the next that fits)")
@@ -66,14 +66,16 @@ def finetune(args: argparse.Namespace) -> None:
     text, mesh, folder = corpus.read_text(args.text), find_mesh(args.local_size), Path(args.model)
     if not folder.is_dir():
         folder = Path(huggingface_hub.snapshot_download(args.model, allow_patterns=FILES))
-    zero = GATHERING[args.recipe].plan(mesh, strict=True)
+    zero = zpp.Zero.from_recipe(mesh, args.recipe, compute_dtype=jnp.bfloat16, strict=True)
     model, trainable, copy = load(zero, folder, args.context), nnx.Param, None
     if args.lora:
         model.add_adapters(args.lora, nnx.Rngs(args.seed))
         model, trainable = zero.shard_params(model), nnx.LoRAParam
         if args.int8:
             model = zero.quantize_frozen(model, trainable)
-        copy = zero.init_weight_copy(model, trainable=trainable)
+    refreshes = bool(zero.weight_differences)
+    if args.lora or refreshes:
+        copy = zero.init_weight_copy(model, trainable=trainable, include_trained=refreshes)
     peak = args.learning_rate or (1e-3 if args.lora else 2e-4)
     schedule = optax.warmup_cosine_decay_schedule(0.0, peak, args.steps // 10, args.steps)
     tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
@@ -102,12 +104,12 @@ def finetune(args: argparse.Namespace) -> None:
         sample = np.asarray(generate(model, prompts, jax.random.key(0)))[0]
         say(f"\nValidation loss {when}: {loss:.4f}\nSample: {tokenizer.decode(sample.tolist())}")
 
-    @jit(donate_argnums=(0, 1))
+    @jit(donate_argnums=(0, 1, 3))
     def step(model: GPT2, optimizer: nnx.Optimizer, batch: jax.Array, copy: Any) -> Any:
         gradient = zero.value_and_grad(GPT2.loss, trainable=trainable)
         loss, grads = gradient(model, batch, weight_copy=copy)
         optimizer.update(model, grads)
-        return model, optimizer, loss
+        return model, optimizer, zero.refresh_weight_copy(copy, model) if refreshes else copy, loss
 
     audit = zero.audit(step, model, optimizer, held_out[0], copy)
     say(f"Beside that, the compiled step sends {audit.unplanned_bytes:,} bytes")
@@ -115,7 +117,8 @@ def finetune(args: argparse.Namespace) -> None:
     data = itertools.islice(draw(training, seed=args.seed), args.steps)
     with tqdm(data, total=args.steps, unit="step", disable=jax.process_index() > 0) as progress:
         for batch in progress:
-            model, optimizer, loss = step(model, optimizer, zero.shard_batch(own_rows(batch)), copy)
+            sharded = zero.shard_batch(own_rows(batch))
+            model, optimizer, copy, loss = step(model, optimizer, sharded, copy)
             progress.set_postfix(loss=f"{float(loss):.3f}", refresh=False)
     show("after")
 

@@ -21,7 +21,6 @@ import zeropp_jax as zpp
 from checkpoints import Checkpoints
 from gpt import GPT
 from job import find_mesh, own_rows, positive, run, say
-from recipes import RECIPES
 
 HEAD_SIZE = 32
 
@@ -31,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("text", nargs="?", type=Path, help="a text file (default: Python's language reference)")
     plan = parser.add_mutually_exclusive_group().add_argument
-    plan("--recipe", choices=RECIPES, help="which codecs to use")
+    plan("--recipe", choices=zpp.RECIPES, help="which codecs to use")
     plan(
         "--deepspeed_config",
         "--deepspeed-config",
@@ -97,9 +96,12 @@ def train(args: argparse.Namespace) -> None:
         0.0, args.learning_rate, args.steps // 10, args.steps, args.learning_rate / 10
     )
 
-    recipe, config = RECIPES[args.recipe or "default"], None
+    config = None
     if args.deepspeed_config is None:
-        zero = recipe.plan(mesh, force_codecs=args.force_codecs, implementation=args.implementation)
+        options = dict(force_codecs=args.force_codecs, implementation=args.implementation)
+        zero = zpp.Zero.from_recipe(
+            mesh, args.recipe or "default", compute_dtype=jnp.bfloat16, **options
+        )
         chain = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
         tx: Any = zero.shard_optimizer(chain)
     else:
@@ -117,8 +119,9 @@ def train(args: argparse.Namespace) -> None:
         params, opt_state = zero.abstract(params), zero.abstract(opt_state)  # Frees their memory.
         params, opt_state = checkpoints.restore(params, opt_state)
         say(f"Resuming after step {done}, with {rows} rows a step.\n")
-    copy = recipe.copy(zero, params)  # After the restore: it is in no checkpoint.
-    report = recipe.report(zero, model.loss, params, held_out[0], copy, microbatches=parts)
+    # After the restore: the copy is in no checkpoint.
+    copy = zero.init_weight_copy(params) if zero.weight_differences else None
+    report = zero.report(model.loss, params, held_out[0], weight_copy=copy, microbatches=parts)
     say(f"{report}\n")
     value_and_grad = zero.value_and_grad(model.loss, microbatches=parts)
 
@@ -128,7 +131,7 @@ def train(args: argparse.Namespace) -> None:
         loss, grads = value_and_grad(params, batch, weight_copy=copy, loss_scale=scale)
         updates, opt_state = tx.update(grads, opt_state, params)
         params = optax.apply_updates(params, updates)
-        return params, opt_state, recipe.refresh(zero, copy, params), loss
+        return params, opt_state, copy and zero.refresh_weight_copy(copy, params), loss
 
     say(f"{zero.audit(step, params, opt_state, copy, held_out[0])}\n")  # It compiles the step.
     losses = {}

@@ -16,8 +16,8 @@ from flax.training import train_state
 from sklearn.datasets import load_digits
 from tqdm import trange
 
+import zeropp_jax as zpp
 from job import find_mesh, own_rows, positive, run, say
-from recipes import GATHERING
 from resnet import ResNet
 
 
@@ -28,7 +28,8 @@ class TrainState(train_state.TrainState):
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--recipe", choices=GATHERING, default="default", help="which codecs to use")
+    gathering = [name for name, x in zpp.RECIPES.items() if "weight_differences" not in x]
+    add("--recipe", choices=gathering, default="default", help="which codecs to use")
     add("--local-size", type=positive, help="devices in a node (default: those of a host)")
     add("--steps", type=positive, default=150, help="default: %(default)s")
     add("--widths", type=positive, nargs="+", default=[32, 64, 128], help="a block for each")
@@ -42,7 +43,7 @@ def train(args: argparse.Namespace) -> None:
     held_out, training = np.split(rng.permutation(len(labels)), [320 + -320 % mesh.size])
     model = ResNet(args.widths)
 
-    zero = GATHERING[args.recipe].plan(mesh, strict=True)
+    zero = zpp.Zero.from_recipe(mesh, args.recipe, compute_dtype=jnp.bfloat16, strict=True)
     tx = zero.shard_optimizer(optax.adamw(optax.cosine_decay_schedule(3e-3, args.steps)))
     variables = zero.init(functools.partial(model.init, train=False), jax.random.key(0), images[:1])
     state = TrainState.create(apply_fn=model.apply, tx=tx, **variables)

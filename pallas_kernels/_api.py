@@ -14,17 +14,21 @@ from pallas_kernels._format import (
     Implementation,
     Quantized,
     check_format,
+    is_mid_rise,
 )
 from pallas_kernels._rows import Rows
 
 
-@functools.partial(jax.jit, static_argnames=("bits", "block_size", "hadamard", "implementation"))
+@functools.partial(
+    jax.jit, static_argnames=("bits", "block_size", "hadamard", "mid_rise", "implementation")
+)
 def quantize(
     x: ArrayLike,
     *,
     bits: int = 8,
     block_size: int = 256,
     hadamard: bool = False,
+    mid_rise: bool = False,
     implementation: Implementation | None = None,
 ) -> Quantized:
     """Quantizes `x` symmetrically, in blocks of consecutive elements.
@@ -35,10 +39,12 @@ def quantize(
 
     Args:
       x: A float32, bfloat16 or float16 array of any shape.
-      bits: 8, 4 for two codes in a byte, or 2 for four codes of three levels.
-      block_size: The number of elements that share a float32 scale: a power of two, 8 to 4096.
+      bits: 8, 4 for two codes in a byte, or 2 for four codes of three levels. 3 and 1 are mid-rise.
+      block_size: The number of elements that share a scale: a power of two, 8 to 4096.
       hadamard: Whether to mix each 32 consecutive elements first, which decoding undoes. Outliers
         then cost less, but a zero stays zero only if all 32 are.
+      mid_rise: Whether the levels lie halfway between whole numbers, and follow the block's root
+        mean square. Only a block of zeros then stays zero. It needs blocks of 32 to 1024.
       implementation: `"mosaic_gpu"`, `"mosaic_tpu"` or `"xla"`. `None` picks by the device being
         compiled for, but never the TPU kernels, which have yet to run on a TPU.
 
@@ -48,12 +54,18 @@ def quantize(
       >>> print(pallas_kernels.dequantize(q, dtype=jnp.float16))
       [ 7. -2.  0.]
     """
-    check_format(bits, block_size, hadamard)
+    check_format(bits, block_size, hadamard, mid_rise)
     x = jax.lax.stop_gradient(jnp.asarray(x))
     _check_dtype("x.dtype", x.dtype)
-    encoding = Encoding(int(bits), int(block_size), bool(hadamard), implementation=implementation)
+    encoding = Encoding(
+        int(bits),
+        int(block_size),
+        bool(hadamard),
+        implementation=implementation,
+        mid_rise=is_mid_rise(bits, mid_rise),
+    )
     codes, scales = _internal.quantize(x, rows=Rows.last_axis((x.size,)), encoding=encoding)
-    return Quantized(codes, scales, x.shape, encoding.bits, encoding.hadamard)
+    return Quantized(codes, scales, x.shape, encoding.bits, encoding.hadamard, encoding.mid_rise)
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "implementation"))
@@ -89,6 +101,11 @@ def requantize_sum(
     """
     check_format(bits, stack.block_size)
     terms, rows, encoding = _terms(stack, implementation)
+    if encoding.mid_rise or is_mid_rise(bits, False):
+        raise ValueError(
+            "requantize_sum neither reads nor writes mid-rise codes: quantize what dequantize_sum "
+            "returns."
+        )
     codes, scales = _internal.requantize_sum(terms, rows=rows, encoding=encoding, bits=int(bits))
     return Quantized(codes, scales, stack.shape, int(bits), stack.hadamard)
 
@@ -107,11 +124,17 @@ def _terms(
             f"stack has codes of shape {stack.codes.shape} and scales of shape "
             f"{stack.scales.shape}, but needs one scale for each block of codes."
         )
-    check_format(stack.bits, stack.block_size, stack.hadamard)
-    terms = stack.codes.astype(jnp.int8), stack.scales.astype(jnp.float32)
+    check_format(stack.bits, stack.block_size, stack.hadamard, stack.mid_rise)
+    encoding = Encoding(
+        stack.bits,
+        stack.block_size,
+        stack.hadamard,
+        implementation=implementation,
+        mid_rise=is_mid_rise(stack.bits, stack.mid_rise),
+    )
+    terms = stack.codes.astype(jnp.int8), stack.scales.astype(encoding.scale_dtype)
     *leading, blocks = stack.scales.shape[1:]
     rows = Rows((*leading, stack.size), tuple(range(len(leading))), blocks * stack.block_size)
-    encoding = Encoding(stack.bits, stack.block_size, stack.hadamard, implementation=implementation)
     return terms, rows, encoding
 
 

@@ -2,38 +2,42 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_kernels import _hadamard, _xla
+from pallas_kernels import _hadamard, _mid_rise, _xla
 from pallas_kernels._difference import add_to_base, subtract_base
-from pallas_kernels._format import SCALE_BYTES, Encoded, Encoding
+from pallas_kernels._format import Encoded, Encoding
 from pallas_kernels._interface import BlockKernels
 from pallas_kernels._rows import Rows, pad_to
 
 
 @dataclasses.dataclass(frozen=True)
 class Composed:
-    """A `Backend` in which XLA does the reshapes, the padding and the Hadamard transform."""
+    """A `Backend` in which XLA does the reshapes, the padding, the transform and mid-rise codes."""
 
     kernels: BlockKernels
+
+    def _kernels(self, encoding: Encoding) -> Any:
+        return _mid_rise if encoding.mid_rise else self.kernels
 
     def quantize(self, x: jax.Array, *, rows: Rows, encoding: Encoding) -> Encoded:
         blocks = encoding.blocks(rows.length)
         x = pad_to(rows.take(x), blocks * encoding.block_size).reshape(-1, encoding.block_size)
         if encoding.hadamard:
             x = _hadamard.transform(x)
-        return _to_rows(self.kernels.quantize(x, bits=encoding.bits), rows, encoding)
+        return _to_rows(self._kernels(encoding).quantize(x, bits=encoding.bits), rows, encoding)
 
     def dequantize_sum(
         self, stack: Encoded, *, rows: Rows, encoding: Encoding, dtype: DTypeLike
     ) -> jax.Array:
         terms = to_blocks(stack, rows, encoding)
         summed = jnp.float32 if encoding.hadamard else dtype
-        total = self.kernels.dequantize_sum(terms, bits=encoding.bits, dtype=summed)
+        total = self._kernels(encoding).dequantize_sum(terms, bits=encoding.bits, dtype=summed)
         if encoding.hadamard:
             total = _hadamard.inverse(total).astype(dtype)
         return rows.put(total.reshape(*rows.leading, encoding.blocks(rows.length) * total.shape[1]))
@@ -85,10 +89,12 @@ def to_blocks(stack: Encoded, rows: Rows, encoding: Encoding) -> Encoded:
     """Returns a stack's codes as `(terms, blocks, bytes)` and its scales as `(terms, blocks)`."""
     shape = len(stack[0]), math.prod(encoding.blocks_shape(rows))
     if encoding.joined:
-        sizes = encoding.code_bytes, encoding.code_bytes + SCALE_BYTES
+        sizes = encoding.code_bytes, encoding.block_bytes
         ends = [encoding.blocks(rows.length) * size for size in sizes]
         codes, scales, _ = jnp.split(stack[0], ends, axis=-1)
-        scales = lax.bitcast_convert_type(scales.reshape(*shape, SCALE_BYTES), jnp.float32)
+        scales = lax.bitcast_convert_type(
+            scales.reshape(*shape, encoding.scale_dtype.itemsize), encoding.scale_dtype
+        )
     else:
         codes, scales = stack
     return codes.reshape(*shape, encoding.code_bytes), scales.reshape(shape)

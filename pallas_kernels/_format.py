@@ -15,14 +15,14 @@ from pallas_kernels._rows import Rows
 
 Implementation = Literal["mosaic_gpu", "mosaic_tpu", "xla"]
 
-BITS = (2, 4, 8)
+BITS, MID_RISE_BITS = (2, 4, 8), (1, 2, 3)
 DTYPES = frozenset(map(jnp.dtype, ("float32", "bfloat16", "float16")))
 # A GPU kernel keeps a block in the registers of one program, which bounds its size.
 BLOCK_SIZES = tuple(2**n for n in range(3, 13))
-SCALE_BYTES = 4
+MID_RISE_BLOCK_SIZES = BLOCK_SIZES[2:-2]  # From a word of signs, to what one warp holds.
 # NCCL copies this many bytes at a time if a peer's part is aligned to that, and else one element.
 ALIGNMENT = 16
-_SMALLEST_NORMAL = 2.0**-126
+SMALLEST_NORMAL = 2.0**-126
 # Adding this to a small float32 rounds it and leaves it, in two's complement, in the low bits.
 ROUNDER = 1.5 * 2.0**23
 
@@ -36,11 +36,13 @@ class Quantized:
 
     Attributes:
       codes: int8, `(..., blocks, n)` for `n = block_size * bits // 8`. Byte `i` of a block holds
-        the elements `i`, `i + n` and so on, from its lowest bits up.
+        the elements `i`, `i + n` and so on, from its lowest bits up. Of 3-bit codes, the upper two
+        bits are packed so, and after them the lowest ones.
       scales: float32, `(..., blocks)`. An element is its signed code times its block's scale.
       shape: The shape of the array that was quantized.
-      bits: 2, 4 or 8.
+      bits: 1, 2, 3, 4 or 8.
       hadamard: Whether the elements are the array's Hadamard transform, in groups of 32.
+      mid_rise: Whether each signed code stands for half a step more, and the scales are bfloat16.
     """
 
     codes: jax.Array
@@ -48,6 +50,7 @@ class Quantized:
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     bits: int = dataclasses.field(metadata={"static": True})
     hadamard: bool = dataclasses.field(default=False, metadata={"static": True})
+    mid_rise: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def block_size(self) -> int:
@@ -68,7 +71,7 @@ class Encoding:
     """How rows are quantized and stored.
 
     Attributes:
-      bits: Of each code: 2, 4 or 8.
+      bits: Of each code.
       block_size: The number of elements that share a scale.
       hadamard: Whether the Hadamard transform comes before rounding.
       joined: Whether a row is one run of bytes, so that one collective carries it: its codes, its
@@ -76,6 +79,7 @@ class Encoding:
       room: The bytes after a joined row that are the caller's, a multiple of `ALIGNMENT`. A kernel
         does not touch them, so that filling them in takes no copy of the row.
       implementation: The back end that encodes and decodes. `None` picks it by the platform.
+      mid_rise: Whether the codes are those of `_mid_rise`, and not scaled by a block's peak.
     """
 
     bits: int
@@ -84,6 +88,16 @@ class Encoding:
     joined: bool = False
     room: int = 0
     implementation: Implementation | None = None
+    mid_rise: bool = False
+
+    @property
+    def scale_dtype(self) -> jnp.dtype:
+        return jnp.dtype(jnp.bfloat16 if self.mid_rise else jnp.float32)
+
+    @property
+    def block_bytes(self) -> int:
+        """The bytes of one block's codes and its scale."""
+        return self.code_bytes + self.scale_dtype.itemsize
 
     @property
     def code_bytes(self) -> int:
@@ -99,7 +113,7 @@ class Encoding:
 
     def row_bytes(self, length: int) -> int:
         """Returns the bytes of a joined row of `length` elements, with its padding and room."""
-        size = self.blocks(length) * (self.code_bytes + SCALE_BYTES)
+        size = self.blocks(length) * self.block_bytes
         return size + -size % ALIGNMENT + self.room
 
     def types(self, blocks_shape: Sequence[int]) -> list[jax.ShapeDtypeStruct]:
@@ -110,24 +124,38 @@ class Encoding:
             return [jax.ShapeDtypeStruct((*leading, size), jnp.int8)]
         return [
             jax.ShapeDtypeStruct((*leading, blocks, self.code_bytes), jnp.int8),
-            jax.ShapeDtypeStruct((*leading, blocks), jnp.float32),
+            jax.ShapeDtypeStruct((*leading, blocks), self.scale_dtype),
         ]
 
 
-def check_format(bits: int, block_size: int, hadamard: bool = False) -> None:
+def check_format(
+    bits: int, block_size: int, hadamard: bool = False, mid_rise: bool = False
+) -> None:
     """Raises a `ValueError` unless the kernels support this format."""
-    if not isinstance(bits, int | np.integer) or bits not in BITS:
-        raise ValueError(f"bits={bits!r} is not supported: use 2, 4 or 8.")
-    if not isinstance(block_size, int | np.integer) or block_size not in BLOCK_SIZES:
+    is_integer = isinstance(bits, int | np.integer) and not isinstance(bits, bool)
+    if not is_integer or bits not in BITS + MID_RISE_BITS:
+        raise ValueError(f"bits={bits!r} is not supported: use 1, 2, 3, 4 or 8.")
+    if not isinstance(mid_rise, bool | np.bool_) or (mid_rise and bits not in MID_RISE_BITS):
+        raise ValueError(
+            f"mid_rise={mid_rise!r} with bits={bits} is not supported: use False, or True with "
+            "3 bits or fewer."
+        )
+    sizes = MID_RISE_BLOCK_SIZES if is_mid_rise(bits, mid_rise) else BLOCK_SIZES
+    if not isinstance(block_size, int | np.integer) or block_size not in sizes:
         raise ValueError(
             f"block_size={block_size!r} is not supported: use a power of two from "
-            f"{BLOCK_SIZES[0]} to {BLOCK_SIZES[-1]}, such as 128 or 256."
+            f"{sizes[0]} to {sizes[-1]}, such as 128 or 256."
         )
     if not isinstance(hadamard, bool | np.bool_) or (hadamard and block_size < POINTS):
         raise ValueError(
             f"hadamard={hadamard!r} with block_size={block_size} is not supported: use False, or "
             f"True with blocks of {POINTS} or more."
         )
+
+
+def is_mid_rise(bits: int, asked: bool) -> bool:
+    """Says which kind of codes these are. Only those of two bits come in both kinds."""
+    return bool(asked) or bits not in BITS
 
 
 def scale_and_inverse(
@@ -148,7 +176,7 @@ def scale_and_inverse(
 def scale_of_peak(peak: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
     """Returns each block's scale and its inverse, given the block's largest magnitude."""
     scale = peak * (1 / (2 ** (bits - 1) - 1))
-    return scale, 1 / jnp.maximum(scale, _SMALLEST_NORMAL)
+    return scale, 1 / jnp.maximum(scale, SMALLEST_NORMAL)
 
 
 def pack(scaled: jax.Array, bits: int) -> jax.Array:

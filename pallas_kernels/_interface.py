@@ -28,7 +28,10 @@ class Backend(Protocol):
     def requantize_sum(
         self, stack: Encoded, *, rows: Rows, encoding: Encoding, bits: int
     ) -> Encoded:
-        """Sums a stack of terms in float32, and encodes the sum to `bits` in the same blocks."""
+        """Sums a stack of terms in float32, and encodes the sum to `bits` in the same blocks.
+
+        Neither format is mid-rise.
+        """
 
     def quantize_difference(
         self, target: jax.Array, base: jax.Array, row: jax.Array, *, rows: Rows, encoding: Encoding

@@ -8,7 +8,8 @@ Unlike the public functions, they check nothing, and use the rows of an array wh
 from pallas_kernels._backend import dispatched
 from pallas_kernels._cards import obstacle, unsupported
 from pallas_kernels._difference import add_to_base, subtract_base
-from pallas_kernels._format import ALIGNMENT, DTYPES, Encoding
+from pallas_kernels._format import ALIGNMENT, DTYPES, Encoding, is_mid_rise
+from pallas_kernels._hadamard import inverse as inverse_hadamard
 from pallas_kernels._rows import Cut, Rows, pad_to
 from pallas_kernels._self_test import PEERS, BuildError, mismatches, trials
 

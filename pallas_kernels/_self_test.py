@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels import _mid_rise
 from pallas_kernels._composed import XLA, to_blocks
 from pallas_kernels._format import Encoding, unpack
 from pallas_kernels._interface import Backend
@@ -31,12 +32,18 @@ class Trial:
       run: Calls it, given a back end and the operands.
       prepare: Makes its operands from a float32 array.
       result: The rows and the encoding of what it returns, if that is encoded.
+      variant: Tells it from another trial of the same operation.
     """
 
     operation: str
     run: Callable[[Backend, Any], Any]
     prepare: Callable[[jax.Array], tuple[Any, ...]]
     result: tuple[Rows, Encoding] | None = None
+    variant: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.operation}, {self.variant}" if self.variant else self.operation
 
     def on_xla(self, *operands: Any) -> Any:
         return self.run(XLA, operands)
@@ -59,7 +66,8 @@ class Trial:
         if self.result is None:
             return out
         codes, scales = to_blocks((out[0][None],), *self.result)
-        return jnp.stack(unpack(codes, self.result[1].bits)), scales
+        unpacker: Any = _mid_rise.unpack if self.result[1].mid_rise else unpack
+        return jnp.asarray(unpacker(codes, self.result[1].bits)), scales
 
 
 def trials(height: int, width: int) -> list[Trial]:
@@ -73,35 +81,54 @@ def trials(height: int, width: int) -> list[Trial]:
     def encoded(x: jax.Array, encoding: Encoding) -> Any:
         return XLA.quantize(x, rows=rows, encoding=encoding)
 
-    return [
-        Trial(
+    def encode(encoding: Encoding, dtype: Any, variant: str = "") -> Trial:
+        return Trial(
             "quantize",
-            lambda on, x: on.quantize(x[0], rows=rows, encoding=in_node),
-            lambda x: (x.astype(jnp.bfloat16),),
-            (rows, in_node),
-        ),
-        Trial(
-            "requantize_sum",
-            lambda on, x: on.requantize_sum(x, rows=shard, encoding=in_node, bits=4),
-            lambda x: encoded(x, in_node),
-            (shard, cross_node),
-        ),
-        Trial(
+            lambda on, x: on.quantize(x[0], rows=rows, encoding=encoding),
+            lambda x: (x.astype(dtype),),
+            (rows, encoding),
+            variant,
+        )
+
+    def add_up(encoding: Encoding, variant: str = "") -> Trial:
+        return Trial(
             "dequantize_sum",
-            lambda on, x: on.dequantize_sum(x, rows=shard, encoding=cross_node, dtype=jnp.float32),
-            lambda x: encoded(x, cross_node),
-        ),
-        Trial(
+            lambda on, x: on.dequantize_sum(x, rows=shard, encoding=encoding, dtype=jnp.float32),
+            lambda x: encoded(x, encoding),
+            variant=variant,
+        )
+
+    def refresh(encoding: Encoding, variant: str = "") -> list[Trial]:
+        take = Trial(
             "quantize_difference",
-            lambda on, x: on.quantize_difference(*x, rows=rows, encoding=differences),
+            lambda on, x: on.quantize_difference(*x, rows=rows, encoding=encoding),
             lambda x: (x[: rows.length], x.astype(jnp.bfloat16), jnp.int32(PEERS - 1)),
-            (shard, differences),
-        ),
-        Trial(
+            (shard, encoding),
+            variant,
+        )
+        add = Trial(
             "add_difference",
-            lambda on, x: on.add_difference(*x, rows=rows, encoding=differences),
-            lambda x: (x.astype(jnp.bfloat16), encoded(x[::-1], differences)),
-        ),
+            lambda on, x: on.add_difference(*x, rows=rows, encoding=encoding),
+            lambda x: (x.astype(jnp.bfloat16), encoded(x[::-1], encoding)),
+            variant=variant,
+        )
+        return [take, add]
+
+    recode = Trial(
+        "requantize_sum",
+        lambda on, x: on.requantize_sum(x, rows=shard, encoding=in_node, bits=4),
+        lambda x: encoded(x, in_node),
+        (shard, cross_node),
+    )
+    three_bits = Encoding(3, 64, hadamard=True, joined=True, mid_rise=True)  # It has both planes.
+    return [
+        encode(in_node, jnp.bfloat16),
+        recode,
+        add_up(cross_node),
+        *refresh(differences),
+        encode(three_bits, jnp.float32, "3 bits"),
+        add_up(three_bits, "3 bits"),
+        *refresh(Encoding(1, 128, hadamard=False, joined=True, mid_rise=True), "signs"),
     ]
 
 
@@ -139,7 +166,7 @@ def mismatches(device: Any) -> list[str]:
         summary = str(error).strip().partition("\n")[0][:300]
         raise BuildError(f"{type(error).__name__}: {summary}") from error
     pairs = zip(chosen, found, wanted, strict=True)
-    return [trial.operation for trial, got, want in pairs if not _agree(got, want)]
+    return [trial.name for trial, got, want in pairs if not _agree(got, want)]
 
 
 def _agree(got: Any, want: Any) -> bool:

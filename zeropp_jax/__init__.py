@@ -16,6 +16,7 @@ _MODULES = {
     "Int8Weight": "_pytree.int8",
     "LeafReport": "_report.report",
     "LossScaleState": "_optim.loss_scale",
+    "RECIPES": "_recipes",
     "Report": "_report.report",
     "Rule": "_sharding.rules",
     "WeightCopy": "_params.weight_copy",
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from zeropp_jax._optim.masters import upgrade_opt_state as upgrade_opt_state
     from zeropp_jax._params.weight_copy import WeightCopy as WeightCopy
     from zeropp_jax._pytree.int8 import Int8Weight as Int8Weight
+    from zeropp_jax._recipes import RECIPES as RECIPES
     from zeropp_jax._report.audit import Audit as Audit
     from zeropp_jax._report.audit import Collective as Collective
     from zeropp_jax._report.report import LeafReport as LeafReport

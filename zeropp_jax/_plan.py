@@ -53,6 +53,7 @@ class Plan:
     Attributes:
       weight_codec: qwZ's codec, if it is on.
       gradient_codecs: qgZ's, inside a node and across nodes.
+      difference_codec: That of weight differences, if the plan asks for them.
       always_skips: Whether optimizers skip non-finite gradients in any dtype, as DeepSpeed's do.
       is_noop: Whether nothing is communicated or quantized, so that a function can run as it is.
       splits_copies: Whether a node's devices share one weight copy, instead of each having all.
@@ -67,6 +68,7 @@ class Plan:
         quantized_weights: CodecLike = False,
         secondary_partition: bool = False,
         quantized_gradients: GradientCodecsLike = False,
+        weight_differences: CodecLike = None,
         accumulate_in_node: bool = True,
         overlap: bool | None = None,
         compute_dtype: DTypeLike | None = None,
@@ -92,6 +94,9 @@ class Plan:
         in_node, cross_node = codec.gradient_codecs("quantized_gradients", quantized_gradients)
         self.weight_codec = self.implemented(weights)
         self.gradient_codecs = self.implemented(in_node), self.implemented(cross_node)
+        self.difference_codec = codec.optional_difference_codec(
+            "weight_differences", weight_differences
+        )
         self.secondary_partition = _checks.flag("secondary_partition", secondary_partition)
         self.accumulate_in_node = _checks.flag("accumulate_in_node", accumulate_in_node)
         overlap = _checks.optional_flag("overlap", overlap)
@@ -110,6 +115,7 @@ class Plan:
         self._check_combination(
             quantized_weights=weights and quantized_weights,
             quantized_gradients=(in_node or cross_node) and quantized_gradients,
+            weight_differences=self.difference_codec and weight_differences,
             rules=tuple(x for x in rules if x.dim is not None or (x.dtype, x.spec) == (None, None)),
         )
 

@@ -24,6 +24,7 @@ from zeropp_jax._params.shard import abstract, shard_params
 from zeropp_jax._params.weight_copy import WeightCopy, init_weight_copy
 from zeropp_jax._plan import Memory, Plan
 from zeropp_jax._pytree.tree import PyTree
+from zeropp_jax._recipes import RECIPES
 from zeropp_jax._report.audit import Audit, audit
 from zeropp_jax._report.build import report
 from zeropp_jax._report.report import Report
@@ -56,6 +57,8 @@ class Zero:
       quantized_gradients: qgZ. The codec of gradient reduce-scatters, a pair (in-node, cross-node)
         in which `None` leaves a hop uncompressed, or a name. `True` is `"hadamard"`: int8 and int4
         in blocks of 128, after a Hadamard transform. `"paper"` is int4 in blocks of 2048.
+      weight_differences: The codec that `refresh_weight_copy` and `report` use by default. It has
+        no effect on a step that reads no weight copy.
       accumulate_in_node: Whether, with hpZ, a node sums the gradients of all micro-batches before
         they cross nodes. That takes 4P/L bytes a device, for P parameters and L devices a node.
       overlap: Whether to prefetch a layer's weights, and reduce its gradients, while its neighbour
@@ -100,6 +103,7 @@ class Zero:
     quantized_weights: CodecLike = False
     secondary_partition: bool = False
     quantized_gradients: GradientCodecsLike = False
+    weight_differences: CodecLike = None
     accumulate_in_node: bool = True
     overlap: bool | None = None
     compute_dtype: DTypeLike | None = None
@@ -135,10 +139,14 @@ class Zero:
     @classmethod
     def plus_plus(cls, mesh: Mesh, **overrides: Any) -> "Zero":
         """ZeRO++: stage 3 with qwZ, hpZ and qgZ, on any mesh. `report` shows what is inactive."""
-        options: dict[str, Any] = dict(
-            quantized_weights=True, secondary_partition=True, quantized_gradients=True
-        )
-        return cls(mesh, **(options | overrides))
+        return cls.from_recipe(mesh, "default", **overrides)
+
+    @classmethod
+    def from_recipe(cls, mesh: Mesh, name: str, **overrides: Any) -> "Zero":
+        """The plan of one of `RECIPES`. With `weight_differences`, train with a weight copy."""
+        if not isinstance(name, str) or name not in RECIPES:
+            raise _checks.invalid("name", name, f"one of {list(RECIPES)}")
+        return cls(mesh, **{**RECIPES[name], **overrides})
 
     def init(self, init_fn: Callable[..., PyTree], /, *args: Any, **kwargs: Any) -> PyTree:
         """Runs `init_fn(*args, **kwargs)` so that each device makes only its shards of the result.
@@ -212,7 +220,7 @@ class Zero:
         Args:
           copy: From `init_weight_copy`, or from the last refresh.
           params: The new masters.
-          bits: 4 (the default) is `Codec(4, 256)`, 2 is `Codec(2, 64)` and 8 is `Codec(8, 256)`.
+          bits: 8, 4, 3, 2 or 1. By default the plan's `weight_differences`, or else 4.
           codec: Another name for `bits`. Either takes a `Codec`, for any other format.
 
         Example:
@@ -224,7 +232,7 @@ class Zero:
           >>> float(copy.values["w"][0, 0]), bool(copy.stale)
           (1.125, False)
         """
-        return refresh(self._plan, copy, params, choose_codec(bits, codec))
+        return refresh(self._plan, copy, params, choose_codec(self._plan, bits, codec))
 
     def shard_batch(self, batch: PyTree) -> PyTree:
         """Joins the rows of all processes into one global batch, split over all devices.
@@ -328,8 +336,8 @@ class Zero:
 
         Args:
           loss_fn: As for `value_and_grad`, whose options this takes too.
-          refresh: The bits or the codec of `refresh_weight_copy`, by default 4. It is counted if
-            trained leaves are read from `weight_copy`.
+          refresh: The bits or the codec of `refresh_weight_copy`, with its default. It is counted
+            if trained leaves are read from `weight_copy`.
         """
         weight = microbatch_weight or (lambda _: 1)  # How parts add up changes no traffic.
         parts = _microbatches(has_aux, microbatches, weight, microbatch_carry)

@@ -13,8 +13,6 @@ import zeropp_jax as zpp
 
 import corpus
 from gpt import GPT
-from recipes import RECIPES as RECIPES
-from recipes import Recipe
 
 HEAD_SIZE, LOGGED_EVERY, VALIDATION_ROWS = 32, 50, 256
 
@@ -37,12 +35,14 @@ class Settings:
 class Trainer:
     """Compiles a recipe's step once, for all its seeds."""
 
-    def __init__(self, recipe: Recipe, settings: Settings, text: bytes) -> None:
-        self._recipe, self._settings, s = recipe, settings, settings
+    def __init__(self, recipe: str, settings: Settings, text: bytes) -> None:
+        self._settings = s = settings
         self._training, validation = corpus.split(text, s.context + 1)
         self._model = GPT(256, s.context, s.width, s.layers, s.width // HEAD_SIZE, scan=False)
         mesh = zpp.make_mesh(s.local_size, jax.devices()[: s.nodes * s.local_size])
-        self._zero = zero = recipe.plan(mesh, strict=True)
+        self._zero = zero = zpp.Zero.from_recipe(
+            mesh, recipe, compute_dtype=jnp.bfloat16, strict=True
+        )
         schedule = optax.warmup_cosine_decay_schedule(0.0, s.learning_rate, s.steps // 10, s.steps)
         self._tx = zero.shard_optimizer(
             optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.95))
@@ -63,15 +63,15 @@ class Trainer:
         loss, grads = self._zero.value_and_grad(self._model.loss)(params, batch, weight_copy=copy)
         updates, opt_state = self._tx.update(grads, opt_state, params)
         params = optax.apply_updates(params, updates)
-        return (params, opt_state, self._recipe.refresh(self._zero, copy, params)), loss
+        return (params, opt_state, copy and self._zero.refresh_weight_copy(copy, params)), loss
 
     def run(self, seed: int) -> dict[str, Any]:
         zero, s = self._zero, self._settings
         params = zero.init(self._init, jax.random.key(seed))
-        copy = self._recipe.copy(zero, params)
+        copy = zero.init_weight_copy(params) if zero.weight_differences else None
         batches = map(zero.shard_batch, corpus.batches(self._training, s.rows, s.context + 1, seed))
         batch = jax.ShapeDtypeStruct((s.rows, s.context + 1), jnp.int32)
-        report = self._recipe.report(zero, self._model.loss, params, batch, copy)
+        report = zero.report(self._model.loss, params, batch, weight_copy=copy)
         state, losses, errors = (params, self._tx.init(params), copy), [], [0.0]
         for _ in range(s.steps):
             state, loss = self._step(state, next(batches))

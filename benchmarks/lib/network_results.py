@@ -9,7 +9,7 @@ from typing import Any, Self
 from lib.plots import save
 
 BASELINE = "ZeRO-3"
-OURS = "ZeRO++", "int4 differences", "int2 differences"
+OURS = "ZeRO++", "int4 differences", "int2 differences", "g3w1", "g2w1"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,7 +17,7 @@ import numpy as np
 import optax
 
 import zeropp_jax as zpp
-from lib.plans import DIFFERENCE_BITS, PLANS
+from lib.plans import PLANS
 from lib.steps import GPT, plain_loss
 
 # What plain `jit` splits weights and optimizer state over: all devices, or those of a node.
@@ -36,8 +36,7 @@ class Trainer:
         self.batch = zero.shard_batch(tokens)
         params = zero.init(model.init, jax.random.key(0), tokens[:1, 1:])
         tx = zero.shard_optimizer(optax.adamw(3e-4))
-        bits = DIFFERENCE_BITS.get(name)
-        copy = zero.init_weight_copy(params) if bits else None
+        copy = zero.init_weight_copy(params) if zero.weight_differences else None
         self.state = params, tx.init(params), copy
         self.parameters = optax.tree.size(params)
         self.predicted = None
@@ -51,7 +50,7 @@ class Trainer:
             self.state = jax.jit(lambda state: state, out_shardings=shardings)(self.state)
         else:
             value_and_grad = zero.value_and_grad(model.loss, microbatches=args.microbatches)
-            options = dict(microbatches=args.microbatches, weight_copy=copy, refresh=bits)
+            options = dict(microbatches=args.microbatches, weight_copy=copy)
             self.predicted = zero.report(model.loss, params, self.batch, **options).cross_node_bytes
 
         def step(state: Any, batch: jax.Array) -> tuple[Any, jax.Array]:
@@ -59,7 +58,7 @@ class Trainer:
             loss, grads = value_and_grad(params, batch, **({"weight_copy": copy} if copy else {}))
             updates, opt_state = tx.update(grads, opt_state, params)
             params = optax.apply_updates(params, updates)
-            return (params, opt_state, copy and zero.refresh_weight_copy(copy, params, bits)), loss
+            return (params, opt_state, copy and zero.refresh_weight_copy(copy, params)), loss
 
         self.step = jax.jit(
             step,

@@ -1,16 +1,19 @@
 """The plans that the traffic and network benchmarks compare."""
 
+from collections.abc import Mapping
 from typing import Any
 
-PLUS_PLUS = dict(quantized_weights=True, secondary_partition=True, quantized_gradients=True)
-PLANS: dict[str, dict[str, Any]] = {
+from zeropp_jax import RECIPES
+
+PLANS: dict[str, Mapping[str, Any]] = {
     "ZeRO-3": {},
     "qwZ": dict(quantized_weights=True),
-    "hpZ": dict(secondary_partition=True),
+    "hpZ": RECIPES["unquantized"],
     "qgZ": dict(quantized_gradients=True),
-    "ZeRO++": PLUS_PLUS,
-    "paper's recipe": PLUS_PLUS | dict(quantized_gradients="paper"),
-    "int4 differences": PLUS_PLUS,
-    "int2 differences": PLUS_PLUS,
+    "ZeRO++": RECIPES["default"],
+    "paper's recipe": RECIPES["paper"],
+    "int4 differences": RECIPES["int4-differences"],
+    "int2 differences": RECIPES["int2-differences"],
+    "g3w1": RECIPES["g3w1"],
+    "g2w1": RECIPES["g2w1"],
 }
-DIFFERENCE_BITS = {"int4 differences": 4, "int2 differences": 2}

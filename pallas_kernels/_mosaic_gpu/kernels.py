@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels._difference import add_to_base, subtract_base
 from pallas_kernels._format import Encoded, Encoding
+from pallas_kernels._mid_rise import planes
 from pallas_kernels._mosaic_gpu import threads
 from pallas_kernels._mosaic_gpu.memory import Codes, Place, Values, alignment, is_lone
 from pallas_kernels._mosaic_gpu.tile import WORD_BYTES, Tile, widen
@@ -88,7 +89,12 @@ def add_difference(
 
 def _encode(place: Place, x: jax.Array, codes: Codes) -> None:
     tile, encoding = place.tile, codes.encoding
-    codes.store(place, *tile.encode(tile.transform(x) if encoding.hadamard else x, encoding.bits))
+    x = tile.transform(x) if encoding.hadamard else x
+    if encoding.mid_rise:
+        codes.store(place, *tile.encode_mid_rise(x, encoding.bits))
+    else:
+        words, scales = tile.encode(x, encoding.bits)
+        codes.store(place, [words], scales)
 
 
 def _decode(place: Place, codes: Codes, terms: int) -> jax.Array:
@@ -96,8 +102,11 @@ def _decode(place: Place, codes: Codes, terms: int) -> jax.Array:
     tile, encoding = place.tile, codes.encoding
 
     def add(total: Any, first: Any, count: int) -> Any:
-        for loaded in [codes.load(place, first + i) for i in range(count)]:
-            term = tile.decode(*loaded, encoding.bits)
+        for words, scales in [codes.load(place, first + i) for i in range(count)]:
+            if encoding.mid_rise:
+                term = tile.decode_mid_rise(words, scales, encoding.bits)
+            else:
+                term = tile.decode(words[0], scales, encoding.bits)
             total = term if total is None else total + term
         return total
 
@@ -117,9 +126,12 @@ def _tile(rows: Rows, encoding: Encoding, *dtypes: DTypeLike, terms: int = 1) ->
     """Picks a tile whose vectors are one access wide, but fill at least a word of codes."""
     widest = _ACCESS_BYTES // max(jnp.dtype(dtype).itemsize for dtype in dtypes)
     width = widest if is_lone(rows) else math.gcd(widest, alignment(rows))
-    vector = max(width, WORD_BYTES)
-    elements = _elements(terms * vector // width)
-    return Tile.of(encoding.block_size, encoding.bits, vector, elements)
+    fewest = min(bits for bits, _ in planes(encoding.bits))
+    vector = (
+        WORD_BYTES if fewest == 1 else max(width, WORD_BYTES)
+    )  # A word of signs has 32 elements.
+    elements = _elements(terms * vector // min(width, vector))
+    return Tile.of(encoding.block_size, fewest, vector, elements)
 
 
 def _elements(accesses: int) -> int:

@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels._format import SCALE_BYTES, Encoding
+from pallas_kernels._format import Encoding
+from pallas_kernels._mid_rise import planes
 from pallas_kernels._mosaic_gpu import threads
-from pallas_kernels._mosaic_gpu.tile import Tile, widen
+from pallas_kernels._mosaic_gpu.tile import WORD_BYTES, Tile, widen
 from pallas_kernels._rows import Cut, Rows
 
 Dims = Sequence[tuple[int, int]]  # Sizes and strides, from the major to the minor.
@@ -131,18 +132,19 @@ class Codes:
     refs: Sequence[Any]
     encoding: Encoding
 
-    def load(self, place: Place, term: Any = 0) -> tuple[jax.Array, jax.Array]:
-        """Loads this thread's words of codes and its scales, from one term of a stack."""
-        codes, scales = self._starts(place, place.row + term * place.shape[0])
+    def load(self, place: Place, term: Any = 0) -> tuple[list[jax.Array], jax.Array]:
+        """Loads this thread's words of each plane of codes, and its scales, from a stack's term."""
+        *codes, scales = self._starts(place, place.row + term * place.shape[0])
         return (
-            threads.load(self.refs[0], *codes, place.tile.word),
-            threads.load(self.refs[-1], *scales, jnp.float32),
+            [threads.load(self.refs[0], *plane, place.tile.word) for plane in codes],
+            threads.load(self.refs[-1], *scales, self.encoding.scale_dtype),
         )
 
-    def store(self, place: Place, words: jax.Array, scales: jax.Array) -> None:
+    def store(self, place: Place, words: Sequence[jax.Array], scales: jax.Array) -> None:
         """Stores this thread's words of codes. The first thread of a block stores its scale."""
-        (starts, _), (scale_starts, _) = self._starts(place, place.row)
-        threads.store(self.refs[0], starts, words, _both(None, place.exists, starts.shape[1]))
+        *codes, (scale_starts, _) = self._starts(place, place.row)
+        for (starts, _), plane in zip(codes, words, strict=True):
+            threads.store(self.refs[0], starts, plane, _both(None, place.exists, starts.shape[1]))
         mask = _both(place.tile.lane() == 0, place.exists, scale_starts.shape[1])
         threads.store(self.refs[-1], scale_starts, scales, mask)
         if self.encoding.joined:
@@ -151,9 +153,9 @@ class Codes:
     def _fill(self, place: Place) -> None:
         """Writes the zeros at the end of a row, which would else be whatever memory held."""
         blocks = place.shape[1]
-        used, pitch = blocks * (self.encoding.code_bytes + SCALE_BYTES), self._pitch(place)
+        used, pitch = blocks * self.encoding.block_bytes, self._pitch(place)
         if used < (end := pitch - self.encoding.room):
-            width = math.gcd(SCALE_BYTES, used)
+            width = math.gcd(WORD_BYTES, used)
             starts = _spread(place.row * pitch, np.arange(used, end, width))
             zeros = threads.constant(np.zeros(starts.shape[1]), f"uint{8 * width}")
             last = _both(place.block == blocks - 1, place.exists, starts.shape[1])
@@ -168,17 +170,27 @@ class Codes:
         return blocks * encoding.code_bytes
 
     def _starts(self, place: Place, row: jax.Array) -> list[tuple[jax.Array, int]]:
-        """Returns the offsets and the width of the accesses to codes, and of those to scales."""
+        """Returns the offsets and width of the accesses to each plane of codes, then to scales."""
         blocks, size, pitch = place.shape[1], self.encoding.code_bytes, self._pitch(place)
         if self.encoding.joined:
-            width = math.gcd(SCALE_BYTES, blocks * size)
-            first = row * pitch + blocks * size + place.block * SCALE_BYTES
-            scales = _spread(first, np.arange(0, SCALE_BYTES, width)), width
+            scale_bytes = self.encoding.scale_dtype.itemsize
+            width = math.gcd(scale_bytes, blocks * size)
+            first = row * pitch + blocks * size + place.block * scale_bytes
+            scales = _spread(first, np.arange(0, scale_bytes, width)), width
         else:
             scales = row * blocks + place.block, 1
-        width = math.gcd(place.tile.vector, pitch)
-        columns = place.columns(place.tile.runs * self.encoding.bits // 8, width)
-        return [(_spread(row * pitch + place.first(size), columns), width), scales]
+        width, first, bits = (
+            math.gcd(place.tile.vector, pitch),
+            row * pitch + place.first(size),
+            self.encoding.bits,
+        )
+        codes = []
+        for own, lowest in planes(bits):
+            before = (bits - own - lowest) * self.encoding.block_size // 8
+            codes.append(
+                (_spread(first, before + place.columns(place.tile.runs * own // 8, width)), width)
+            )
+        return [*codes, scales]
 
 
 def is_lone(rows: Rows) -> bool:

@@ -5,13 +5,15 @@ too long for a warp's registers. The elements whose codes share a byte are in th
 """
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels import _mid_rise
 from pallas_kernels._format import ROUNDER, scale_of_peak
 from pallas_kernels._hadamard import _SIGNS, POINTS
 from pallas_kernels._mosaic_gpu.threads import (
@@ -99,14 +101,47 @@ class Tile:
         return words.astype(self.word), scales
 
     def decode(self, words: jax.Array, scales: jax.Array, bits: int) -> jax.Array:
-        """Dequantizes words of codes. Converting integers is slow, so each is put in a mantissa."""
+        """Dequantizes words of codes."""
+        return self._codes(words, bits) * widen(scales, self.elements)
+
+    def encode_mid_rise(self, x: jax.Array, bits: int) -> tuple[list[jax.Array], jax.Array]:
+        """Does what `encode` does for mid-rise codes, with words for each of their planes."""
+        spread = functools.partial(widen, columns=self.elements)
+        codes, scales = _mid_rise.fit(x, bits, self.block_size, self._sums, spread)
+        words = []
+        for width, lowest in _mid_rise.planes(bits):
+            word, shift = self._places(width)
+            members = np.argsort(word, kind="stable").reshape(word.max() + 1, -1)
+            fields = (codes >> lowest & (2**width - 1)) << constant(shift, jnp.uint32)
+            words.append(_fold(jnp.bitwise_or, fields, members).astype(self.word))
+        return words, scales
+
+    def decode_mid_rise(
+        self, words: Sequence[jax.Array], scales: jax.Array, bits: int
+    ) -> jax.Array:
+        """Undoes `encode_mid_rise`. A last plane has the lowest bit, which reads as -1 if set."""
+        first, *last = (
+            self._codes(x, width)
+            for x, (width, _) in zip(words, _mid_rise.planes(bits), strict=True)
+        )
+        scales = widen(scales.astype(jnp.float32), self.elements)
+        return (2 * first - last[0] if last else first) * scales + 0.5 * scales
+
+    def _sums(self, x: jax.Array) -> jax.Array:
+        """Returns each block's sum. The block must be inside a warp."""
+        sums = _fold(jnp.add, x, np.arange(self.elements).reshape(self.blocks, -1))
+        for distance in _powers_below(self.lanes):
+            sums += exchange(sums, distance)
+        return sums
+
+    def _codes(self, words: jax.Array, bits: int) -> jax.Array:
+        """Unpacks signed codes. Converting integers is slow, so each is put in a mantissa."""
         word, shift = self._places(bits)
         upper, shift, half = shift & 16, shift & 15, 1 << (bits - 1)
         exponent = _MANTISSA - shift  # Then the code's lowest bit is worth one.
         x = take(words.astype(jnp.uint32), word) >> constant(upper, jnp.uint32)
         x = and_xor(x, (2**bits - 1) << shift, (_BIAS + exponent) << _MANTISSA | half << shift)
-        codes = _float(x) - constant(2.0**exponent + half, jnp.float32)
-        return codes * widen(scales, self.elements)
+        return _float(x) - constant(2.0**exponent + half, jnp.float32)
 
     def _peaks(self, x: jax.Array) -> jax.Array:
         """Returns each block's largest magnitude. Unlike most, Mosaic's maximum keeps a NaN."""

@@ -73,13 +73,27 @@ def levels(encoded, encoding, length):
     codes, scales = np.asarray(encoded[0]), np.asarray(encoded[-1])
     if encoding.joined:
         blocks = -(-length // encoding.block_size)
-        assert codes.shape[-1] == 16 * math.ceil(blocks * (size + 4) / 16)
-        codes, scales, rest = np.split(codes, [blocks * size, blocks * (size + 4)], axis=-1)
+        used = blocks * (size + (2 if encoding.mid_rise else 4))
+        assert codes.shape[-1] == 16 * math.ceil(used / 16)
+        codes, scales, rest = np.split(codes, [blocks * size, used], axis=-1)
         assert not rest.any()
-        scales = scales.copy().view(np.float32)
+        scales = scales.copy().view(scale_dtype(encoding))
     codes = codes.reshape(*scales.shape, size).astype(int)
-    fields = np.concatenate([codes >> shift for shift in range(0, 8, bits)], axis=-1)
-    return (fields + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1), scales[..., None].astype(float)
+
+    def fields(codes, bits):
+        return np.concatenate([codes >> shift for shift in range(0, 8, bits)], axis=-1) % 2**bits
+
+    if bits == 3:
+        upper, lowest = np.split(codes, [2 * size // 3], axis=-1)
+        codes = 2 * fields(upper, 2) + fields(lowest, 1)
+    else:
+        codes = fields(codes, bits)
+    signed = (codes + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)
+    return signed + 0.5 * encoding.mid_rise, scales[..., None].astype(float)
+
+
+def scale_dtype(encoding):
+    return jnp.bfloat16 if encoding.mid_rise else np.float32
 
 
 def decoded(encoded, encoding, length):
@@ -95,8 +109,21 @@ def assert_encodes(encoded, x, encoding):
     peaks = np.abs(x).max(-1, keepdims=True)
     good, top = np.isfinite(peaks), 2 ** (encoding.bits - 1) - 1
     np.testing.assert_array_equal(np.isfinite(scales), good)
+    if encoding.mid_rise:
+        return assert_mid_rise(
+            codes[good[..., 0]], scales[good][:, None], x[good[..., 0]], encoding.bits
+        )
     np.testing.assert_allclose(scales[good] * top, peaks[good], rtol=1e-5)
     assert (np.abs(codes * scales - x) <= 0.5005 * scales)[good[..., 0]].all()
+
+
+def assert_mid_rise(codes, scales, x, bits):
+    """Each level is the nearest at a Gaussian's best step, and the scale makes a block unbiased."""
+    squares, top = (x * x).sum(1, keepdims=True), 2 ** (bits - 1) - 0.5
+    step = {1: 1, 2: 0.9957, 3: 0.586}[bits] * np.sqrt(squares / x.shape[1]) + 1e-300
+    assert (np.abs(np.clip(x / step, -top, top) - codes) <= 0.5005).all()
+    np.testing.assert_allclose((codes * scales * x).sum(1, keepdims=True), squares, rtol=2**-7.9)
+    assert not scales[squares == 0].any()
 
 
 def assert_rounds(got, want):
@@ -114,7 +141,7 @@ def random_values(shape, dtype, seed=0):
 def random_codes(leading, length, encoding):
     rng, blocks = np.random.default_rng(0), (*leading, -(-length // encoding.block_size))
     codes = rng.integers(-128, 128, (*blocks, encoding.block_size * encoding.bits // 8), np.int8)
-    scales = rng.uniform(0.01, 0.1, blocks).astype(np.float32)
+    scales = rng.uniform(0.01, 0.1, blocks).astype(scale_dtype(encoding))
     for block, special in zip(range(1, math.prod(blocks[-2:]) - 1), SPECIAL, strict=False):
         scales.ravel()[block] = special
     if not encoding.joined:
@@ -189,6 +216,10 @@ def wire(bits, block_size, hadamard=False):
     return Encoding(bits, block_size, hadamard, joined=True)
 
 
+def mid_rise(bits, block_size, hadamard=False, joined=True):
+    return Encoding(bits, block_size, hadamard, joined=joined, mid_rise=True)
+
+
 FLAT = Rows.last_axis((9001,))  # Its last program is ragged.
 ROWS = Rows.last_axis((2, 4096))  # Whole tiles.
 COLUMNS = Rows((20, 3, 2, 40), (1, 2), 800)  # Blocks span several runs, and the last is partial.
@@ -211,6 +242,14 @@ CASES = {
     "requantize-long": (requantize_sum, FLAT, wire(4, 2048), 4, 4),
     "requantize-wider": (requantize_sum, ODD, Encoding(2, 64, False), 8, 3),
     "difference": (quantize_difference, COLUMNS, wire(4, 256), jnp.bfloat16),
+    "2-bit": (quantize, PIECES, mid_rise(2, 64, True), jnp.float32),
+    "3-bit": (quantize, COLUMNS, mid_rise(3, 64, True), jnp.bfloat16),
+    "3-bit-odd": (quantize, ODD, mid_rise(3, 32), jnp.float16),
+    "signs-longest": (quantize, FLAT, mid_rise(1, 1024, joined=False), jnp.bfloat16),
+    "sum-2-bit": (dequantize_sum, UNEVEN, mid_rise(2, 64, True), jnp.float32, 11),
+    "sum-3-bit": (dequantize_sum, ODD, mid_rise(3, 64, True, joined=False), jnp.float32, 3),
+    "sign-difference": (quantize_difference, COLUMNS, mid_rise(1, 128), jnp.bfloat16),
+    "add-signs": (add_difference, COLUMNS, mid_rise(1, 128), jnp.bfloat16),
     "add-difference": (add_difference, COLUMNS, wire(2, 64), jnp.bfloat16),
 }
 

@@ -31,6 +31,8 @@ ARITHMETIC = {
     "mad": lambda a, b, c: a * b + c,
     "fma": lambda a, b, c: a.astype(np.float64) * b + c,
     "rcp": lambda a: 1 / a,
+    "rsqrt": lambda a: 1 / np.sqrt(a),
+    "div": operator.truediv,
     "min": np.minimum,
     "max": np.maximum,
     "and": operator.and_,

@@ -21,13 +21,14 @@ Its zero flags are numbers there, which stay above zero when partial sums are ad
 import dataclasses
 import functools
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from pallas_kernels._internal import Cut, Rows, pad_to
+from pallas_kernels._internal import Cut, Rows, inverse_hadamard, pad_to
 from zeropp_jax._comm import zero_flags
 from zeropp_jax._comm.codec import Codec
 from zeropp_jax._comm.route import Level, Route
@@ -35,6 +36,18 @@ from zeropp_jax._comm.wire import Format, Packed, Plain, between, sum_and_recode
 from zeropp_jax._sharding.alignment import send_aligned
 from zeropp_jax._sharding.layout import Layout
 from zeropp_jax._sharding.mesh_info import Axes, MeshInfo
+
+
+class Kept(NamedTuple):
+    """What a device knows of its own piece of a gradient, and so does not send.
+
+    Attributes:
+      mask: Which elements the model's masks leave in, if the route is masked.
+      term: Its node's sum, unrounded, if that replaces the one among the received terms.
+    """
+
+    mask: jax.Array | None
+    term: jax.Array | None = None
 
 
 def encode_shard(shard: jax.Array, route: Route) -> jax.Array:
@@ -99,18 +112,27 @@ def reduce(terms: jax.Array, route: Route, start: Level, stop: Level) -> jax.Arr
             return total[None]
         return jnp.stack([total, pad_to(_node_mask(terms, route), total.shape[-1])])
     if start == Level.DEVICE and _is_noop(route.cross_node, route.mesh_info.nodes):
-        wire, form = _send_in_node(terms[0], route), route.in_node
-    else:
-        wire = all_to_all_cross_node(encode_node_sum(terms, route, start), route.mesh_info)
-        form = route.cross_node
-    return sum_received(wire, route, own_mask(terms, route, start), form)[None]
+        kept = Kept(_own_mask(terms, route, start))
+        return sum_received(_send_in_node(terms[0], route), route, kept, route.in_node)[None]
+    wire, kept = encode_node_sum(terms, route, start)
+    return sum_received(all_to_all_cross_node(wire, route.mesh_info), route, kept)[None]
 
 
-def encode_node_sum(terms: jax.Array, route: Route, start: Level) -> jax.Array:
+def encode_node_sum(terms: jax.Array, route: Route, start: Level) -> tuple[jax.Array, Kept]:
     """Sums a gradient inside the node, and encodes it as `(nodes, *stack, bytes)` for the others.
 
     If `start` is the node level, it is summed already.
     """
+    if not route.keeps_own_term:
+        return _encoded(terms, route, start), Kept(_own_mask(terms, route, start))
+    terms = reduce(terms, route, start, Level.NODE)
+    own = _own(terms[0], route.mesh_info.inter_node_axes)[..., : route.piece_size]
+    if between(route.in_node, route.cross_node)[1] != route.cross_node:
+        own = inverse_hadamard(own)
+    return _encoded(terms, route, Level.NODE), Kept(_own_mask(terms, route, Level.NODE), own)
+
+
+def _encoded(terms: jax.Array, route: Route, start: Level) -> jax.Array:
     gradient, formats = terms[0], (route.in_node, route.cross_node)
     if start == Level.NODE:
         with jax.named_scope("gradients_encode"):
@@ -135,33 +157,39 @@ def all_to_all_cross_node(wire: jax.Array, mesh_info: MeshInfo) -> jax.Array:
 
 
 def sum_received(
-    wire: jax.Array, route: Route, mask: jax.Array | None, form: Format | None = None
+    wire: jax.Array, route: Route, kept: Kept, form: Format | None = None
 ) -> jax.Array:
     """Sums the received terms of this device's piece, and returns its shard of the gradient.
 
-    Elements that the zero flags or `mask` rule out are set to zero. Devices that hold copies of
+    Elements that the zero flags or the mask rule out are set to zero. Devices that hold copies of
     a shard then all-gather their pieces, across nodes first.
 
     Args:
       wire: The terms, along the first axis.
       route: The leaf's layout and formats.
-      mask: The result of `own_mask`.
+      kept: From `encode_node_sum`.
       form: The terms' format, if it is not that of the cross-node hop.
     """
     form, pieces, length = form or route.cross_node, 1, route.piece_size
+    mask, own = kept
     if route.spans is not None:
         flagged = _flagged_piece(wire, form, route)
         mask = flagged if mask is None else flagged & mask
+    if own is not None:
+        index = lax.axis_index(route.mesh_info.inter_node_axes)
+        wire = wire[(index + jnp.arange(1, len(wire))) % len(wire)]
 
     @jax.named_scope("gradients_decode")
     def decode(form: Format, into: Rows) -> jax.Array:
         rows = Rows(into.shape, (Cut(pieces), *into.axes), length)
         total = form.decode_sum(wire, rows, route.sum_dtype)
+        if own is not None:
+            total += rows.put(own.reshape(*rows.leading, length)).astype(total.dtype)
         if mask is None:
             return total
         # A NaN stays: on one device a mask does not remove it either.
-        kept = rows.put(mask.reshape(*rows.leading, length)) | ~jnp.isfinite(total)
-        return lax.select(kept, total, jnp.zeros_like(total))
+        stays = rows.put(mask.reshape(*rows.leading, length)) | ~jnp.isfinite(total)
+        return lax.select(stays, total, jnp.zeros_like(total))
 
     inside, across = route.layout.copy_axes
     for axes, outward in (across, route.cross_node), (inside, route.in_node):
@@ -174,7 +202,7 @@ def sum_received(
             with jax.named_scope("gradients_to_copies"):
                 # The sender decodes its own piece too, so that all copies stay the same.
                 all_gather = functools.partial(lax.all_gather, axis_name=axes, to="invarying")
-                wire, mask = send_aligned(all_gather, wire)[None], None
+                wire, mask, own = send_aligned(all_gather, wire)[None], None, None
             pieces, length = route.mesh_info.count(axes), rows.length
     shard = route.layout.shard()
     return shard.from_rows(decode(form, shard.rows))
@@ -184,15 +212,16 @@ def copies_format(outward: Format) -> Format:
     """Returns the format for the all-gather of a summed gradient among a shard's replicas.
 
     `outward` is the format of the reduce-scatter before it. If that is quantized, this one is int8
-    without a transform: it adds next to no error, and zeros stay zeros without flags.
+    without a transform: it adds next to no error, and zeros stay zeros without flags. After
+    mid-rise codes, whose own error is far larger, int4 does the same.
     """
     if isinstance(outward, Plain):
         return dataclasses.replace(outward, flags=0)
-    block_size = max(outward.block_size, 256)
-    return Packed(Codec(8, block_size, implementation=outward.codec.implementation))
+    bits, block_size = (4, 128) if outward.codec.mid_rise else (8, max(outward.block_size, 256))
+    return Packed(Codec(bits, block_size, implementation=outward.codec.implementation))
 
 
-def own_mask(terms: jax.Array, route: Route, level: Level) -> jax.Array | None:
+def _own_mask(terms: jax.Array, route: Route, level: Level) -> jax.Array | None:
     """Returns this device's piece of the gradient's mask, or `None` if the route is not masked.
 
     All devices work out the same mask, so it is never communicated.

@@ -137,6 +137,12 @@ class Route:
         return from_shards and self.compute_level > Level.SHARD
 
     @property
+    def keeps_own_term(self) -> bool:
+        """Whether a shard's owner sums its own node's term unrounded. That pays at few bits."""
+        is_mid_rise = isinstance(self.cross_node, Packed) and self.cross_node.codec.mid_rise
+        return is_mid_rise and self.mesh_info.nodes > 1
+
+    @property
     def piece_size(self) -> int:
         """The elements of one layer's gradient that one device sums, with their padding."""
         block = max(self.in_node.block_size, self.cross_node.block_size)

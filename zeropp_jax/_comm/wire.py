@@ -136,13 +136,15 @@ def sum_and_recode(
 ) -> jax.Array:
     """Sums rows of `length` numbers over the first axis in `dtype`, and encodes that as `target`.
 
-    That is one kernel if the two formats are codecs that differ only in their bits.
+    That is one kernel if the two formats are codecs that differ only in their bits, and
+    neither is mid-rise.
     """
     source, target = between(source, target)
     rows = Rows.last_axis((*wire.shape[1:-1], length))
     if isinstance(source, Packed) and isinstance(target, Packed):
         encoding, bits = source.encoding, target.codec.bits
-        if dataclasses.replace(source.codec, bits=bits) == target.codec:
+        is_mid_rise = source.codec.mid_rise or target.codec.mid_rise
+        if not is_mid_rise and dataclasses.replace(source.codec, bits=bits) == target.codec:
             return _internal.requantize_sum((wire,), rows=rows, encoding=encoding, bits=bits)[0]
     return target.encode(source.decode_sum(wire, rows, dtype), rows)
 

@@ -30,8 +30,9 @@ from zeropp_jax._pytree.tree import PyTree
 _TOLERANCE = 0.05
 
 
-def choose_codec(bits: CodecLike, codec: CodecLike) -> Codec:
-    """Returns the codec that either argument of `refresh_weight_copy` names."""
+def choose_codec(plan: Plan, bits: CodecLike, codec: CodecLike) -> Codec:
+    """Returns the codec that either argument of `refresh_weight_copy` names, or else the plan."""
+    bits = plan.difference_codec if bits is None and codec is None else bits
     chosen = difference_codec("bits", bits) if codec is None else difference_codec("codec", codec)
     if bits is not None and difference_codec("bits", bits).bits != chosen.bits:
         raise ValueError(f"codec={codec!r} with bits={bits!r} is not valid: give only one of them.")

@@ -48,6 +48,7 @@ def report(
     refresh_codec: Any,
 ) -> Report:
     """Does the work of `Zero.report`, which documents the arguments. It compiles nothing."""
+    refresh_codec = plan.difference_codec if refresh_codec is None else refresh_codec
     mesh_info, codec = plan.mesh_info, difference_codec("refresh", refresh_codec)
     plan = plan.for_query(Graph(params).pure)
     graph = Graph((params, args, kwargs))
@@ -92,6 +93,8 @@ def report(
     if refreshed:
         inactive = "inactive: every leaf is small, exempt or already on its device"
         options["weight differences"] = str(codec) if differences else inactive
+    elif plan.difference_codec:
+        options["weight differences"] = "inactive: no trained leaf is read from a weight_copy"
     device = mesh_info.mesh.devices.flat[0]
     default = plan.implementation or pallas_kernels.default_implementation(device)
     codecs = [x for route in [*routes, *differences.values()] for x in _codecs(route)]

@@ -21,6 +21,7 @@ from zeropp_jax._interpreter.usage import Reuse, Usage
 from zeropp_jax._params.refresh import difference_route
 from zeropp_jax._plan import Plan
 from zeropp_jax._pytree.trainable import Role
+from zeropp_jax._recipes import RECIPES
 from zeropp_jax._report.leaf_bytes import copy_bytes, shard_bytes, sink_bytes
 from zeropp_jax._sharding.mesh_info import MeshInfo
 from zeropp_jax._step.leaves import Leaf
@@ -29,15 +30,6 @@ from zeropp_jax._step.routing import choose_route
 _PATH = "model"
 _WIDTH_PER_LAYER = 64
 _MATRICES = (1, 3), (1, 1), (1, 4), (4, 1)  # Of a layer, in widths. Its vectors make 13 widths.
-_QUANTIZED: dict[str, Any] = dict(quantized_weights=True, quantized_gradients=True)
-# Options for the plan, and the bits of weight differences.
-_RECIPES: dict[str, tuple[dict[str, Any], int | None]] = {
-    "unquantized": ({}, None),
-    "paper": (_QUANTIZED | dict(quantized_gradients="paper"), None),
-    "default": (_QUANTIZED, None),
-    "int4-differences": (_QUANTIZED, 4),
-    "int2-differences": (_QUANTIZED, 2),
-}
 
 
 def abstract_plan(replicas: int, nodes: int, local_size: int, **options: Any) -> Plan:
@@ -96,7 +88,9 @@ def candidates(microbatches: int) -> Iterator[tuple[str, dict[str, Any], int | N
     if microbatches > 1:
         stages.append(hpz | dict(accumulate_in_node=False))
     for stage in stages:
-        for recipe, (options, bits) in _RECIPES.items():
+        for recipe, given in RECIPES.items():
+            options = {name: x for name, x in given.items() if name.startswith("quantized")}
+            bits = given.get("weight_differences")
             # With a persistent copy, stage 3 is hpZ.
             if not ((options and stage == dict(stage=0)) or (bits and stage == dict(stage=3))):
                 yield recipe, stage | options, bits

@@ -16,7 +16,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from zeropp_jax._comm import coalescing
-from zeropp_jax._comm.hops import all_to_all_cross_node, encode_node_sum, own_mask, sum_received
+from zeropp_jax._comm.hops import all_to_all_cross_node, encode_node_sum, sum_received
 from zeropp_jax._comm.route import Level
 from zeropp_jax._compat import register_dce
 from zeropp_jax._weights.ops import Arrays, Routes, zeros
@@ -191,19 +191,19 @@ def _reduce_across(routes: Routes, inputs: Any, partials: Arrays) -> tuple[Any, 
     levels = [route.grad_sink_level or Level.NODE for route in routes]
 
     def encode(partials: Arrays) -> tuple[Arrays, list[Any]]:
-        each = partials, routes, levels
-        return list(map(encode_node_sum, *each)), list(map(own_mask, *each))
+        pairs = list(map(encode_node_sum, partials, routes, levels))
+        return [wire for wire, _ in pairs], [kept for _, kept in pairs]
 
     def send(payloads: Arrays) -> coalescing.FlatBuffers:
         return coalescing.communicate(payloads, lambda x: all_to_all_cross_node(x, mesh_info))
 
-    def receive(buffers: coalescing.FlatBuffers, payloads: Arrays, masks: list[Any]) -> Arrays:
+    def receive(buffers: coalescing.FlatBuffers, payloads: Arrays, kept: list[Any]) -> Arrays:
         received = coalescing.split(buffers, payloads)
-        return [x[None] for x in map(sum_received, received, routes, masks)]
+        return [x[None] for x in map(sum_received, received, routes, kept)]
 
     specs = [route.sink_spec for route in routes]
-    payloads, masks = mesh_info.per_device(encode, (specs,), own)(partials)
+    payloads, kept = mesh_info.per_device(encode, (specs,), own)(partials)
     buffers = mesh_info.per_device(send, own, own)(payloads)
     inputs, buffers = lax.optimization_barrier((inputs, buffers))
     specs = [route.with_sink_level(Level.SHARD).sink_spec for route in routes]
-    return inputs, mesh_info.per_device(receive, own, specs)(buffers, payloads, masks)
+    return inputs, mesh_info.per_device(receive, own, specs)(buffers, payloads, kept)

@@ -49,7 +49,7 @@ def _rates(device: Any, has_kernels: bool) -> dict[str, dict[str, float]]:
         for trial in trials(elements // row, _WIDTH):
             operands = jax.jit(trial.prepare)(x)
             own = {"mosaic_gpu": trial.on_kernel} if has_kernels else {}
-            rates[trial.operation] = {
+            rates[trial.name] = {
                 name: trial.moved_bytes(*operands) / _seconds(jax.jit(f), operands)
                 for name, f in (own | {"xla": trial.on_xla}).items()
             }
