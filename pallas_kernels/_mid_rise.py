@@ -61,7 +61,13 @@ def fit(x: jax.Array, bits: int, block_size: int, total: Columns, spread: Column
 
 
 def quantize(x: jax.Array, *, bits: int) -> Encoded:
-    total = functools.partial(jnp.sum, axis=1, keepdims=True)
+    def total(x: jax.Array) -> jax.Array:
+        return lax.platform_dependent(
+            x,
+            cpu=lambda x: x @ np.ones((x.shape[1], 1), np.float32),  # Twice as fast as its sum.
+            default=lambda x: x.sum(1, keepdims=True),
+        )
+
     codes, scales = fit(x.astype(jnp.float32), bits, x.shape[1], total, lambda x: x)
     packed = []
     for width, lowest in planes(bits):
@@ -84,12 +90,8 @@ def unpack(packed: jax.Array, bits: int) -> jax.Array:
     size, start, codes = packed.shape[-1] // bits, 0, None
     for width, _ in planes(bits):
         plane = packed[..., None, start : start + size * width].astype(jnp.int32)
-        fields = (
-            plane
-            << np.arange(32 - width, 24 - width, -width, dtype=np.int32)[:, None]
-            >> (32 - width)
-        )
-        fields, start = lax.collapse(fields, -2), start + size * width
+        to_top = np.arange(32 - width, 24 - width, -width, dtype=np.int32)[:, None]
+        fields, start = lax.collapse(plane << to_top >> (32 - width), -2), start + size * width
         codes = fields if codes is None else 2 * codes - fields
     assert codes is not None
     return codes.astype(jnp.float32)
