@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).resolve().parents[1]
-RECIPES = "default", "int4-differences", "g2w1"  # Between them, they use every kernel.
+RECIPES = "default", "int4-differences"  # Between them, they use every kernel.
 STAGE_SECONDS = 400
 # Relative, of a loss. One value that rounds the other way changes later steps as a new seed would.
 TOLERANCE = 0.03

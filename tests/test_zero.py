@@ -46,7 +46,7 @@ def test_a_users_own_mesh_works_with_any_axis_names_and_order():
         (dict(stage=0, quantized_weights=True), "quantized_weights=True needs stage 1, 2 or 3"),
         (dict(stage=0, quantized_gradients=True), "quantized_gradients=True needs stage 1"),
         (dict(stage=0, rules=[zpp.Rule("w", dim=0)]), "rules=.* needs stage 1"),
-        (dict(quantized_weights=3), "quantized_weights=3 .* a Codec"),
+        (dict(quantized_weights=5), "quantized_weights=5 .* a Codec"),
         (dict(quantized_gradients=(8, 4, 4)), r"a pair \(in-node, cross-node\)"),
         (dict(quantized_gradients=(8, "4")), "quantized_gradients='4'"),
         (dict(compute_dtype=jnp.int8), "compute_dtype=.*int8.* bfloat16"),
@@ -73,7 +73,7 @@ def test_bad_options_are_refused(options, message):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: zpp.Codec(3, 128), "bits=3 .* use 2, 4 or 8"),
+        (lambda: zpp.Codec(5, 128), "bits=5 .* use 1, 2, 3, 4 or 8"),
         (lambda: zpp.Codec(8.0, 128), r"bits=8\.0"),
         (lambda: zpp.Codec(4, 129), "block_size=129 .* power of two from 8 to 4096"),
         (lambda: zpp.Codec(8, -256), "block_size=-256"),
@@ -170,7 +170,7 @@ def test_a_refresh_takes_the_same_spellings():
     int4, int2 = zpp.Codec(4, 256), zpp.Codec(2, 64)
     assert str(refresh(codec=True)) == str(refresh(bits=int4)) != str(refresh(codec=2))
     assert sent(None) == sent(True) == sent(int4) > sent(2) == sent(int2)
-    with pytest.raises(ValueError, match=r"refresh=False .* 8, 4 or 2 bits"):
+    with pytest.raises(ValueError, match=r"refresh=False .* 8, 4, 3, 2 or 1 bits"):
         sent(False)
 
 

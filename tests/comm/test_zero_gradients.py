@@ -158,6 +158,14 @@ def test_plans(options, microbatches):
     check(plan(**options), COMMON, microbatches=microbatches)
 
 
+@pytest.mark.parametrize(
+    "options", [dict(mesh="3x2", overlap=True), pytest.param(dict(mesh="2x2"), marks=slow)], ids=str
+)
+def test_codes_without_a_zero_level(options):
+    codecs = zpp.RECIPES["g2w1"]["quantized_gradients"]
+    check(plan(quantized_gradients=codecs, **options), COMMON, most=0.6)
+
+
 @slow
 @pytest.mark.parametrize("codecs", ["paper", (HADAMARD8, None), (None, HADAMARD4)], ids=str)
 def test_codecs(codecs):

@@ -23,7 +23,7 @@ def run(folder, *args, **variables):
 @pytest.mark.usefixtures("namespaces_work")
 def test_bytes_on_the_wire(tmp_path):
     model = ["--width", "256", "--layers", "2", "--local-size", "1", "--nodes", "2", "--steps", "1"]
-    plans = "ZeRO-3", "ZeRO++", "int2 differences"
+    plans = "ZeRO-3", "ZeRO++", "int2 differences", "g2w1"
     done = run(tmp_path, *model, "--rates", "200", "--plans", *plans)
     assert done.returncode == 0, done.stderr
     rows = re.findall(r"^\| ([^|]+) \| ([\d.]+) \| ([\d.]+) \|", done.stdout, re.M)
@@ -31,6 +31,7 @@ def test_bytes_on_the_wire(tmp_path):
     assert wire == pytest.approx({plan: float(predicted) for plan, _, predicted in rows}, rel=0.1)
     assert wire["ZeRO-3"] >= 3.6 * wire["ZeRO++"]
     assert wire["ZeRO-3"] >= 6.2 * wire["int2 differences"]
+    assert wire["ZeRO-3"] >= 12 * wire["g2w1"]
 
 
 def test_it_says_what_it_needs(tmp_path):

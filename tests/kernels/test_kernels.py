@@ -144,7 +144,7 @@ def test_it_works_under_vmap_and_in_a_checked_shard_map():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (dict(bits=3), "bits=3 .* use 2, 4 or 8"),
+        (dict(bits=5), "bits=5 .* use 1, 2, 3, 4 or 8"),
         (dict(hadamard=True, block_size=16), "hadamard=True .* blocks of 32 or more"),
         (dict(bits=8.0, block_size=512), "bits=8.0 "),
         (dict(hadamard=32), "hadamard=32 "),

@@ -392,7 +392,7 @@ def refresh(params=PARAMS, copy=None, **options):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: refresh(bits=3), "bits=3 is not valid: use .*8, 4 or 2 bits"),
+        (lambda: refresh(bits=5), "bits=5 is not valid: use .*8, 4, 3, 2 or 1 bits"),
         (lambda: refresh(codec="int4"), "codec='int4' .* or a Codec"),
         (lambda: refresh(bits=2, codec=zpp.Codec(4)), "give only one of them"),
         (lambda: refresh(copy=PARAMS), "copy is a dict"),

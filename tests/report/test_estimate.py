@@ -137,6 +137,7 @@ def test_a_leafs_memory_is_the_sum_by_hand_and_its_traffic_the_traced_one(
     ("shape", "recipe", "hpz", "microbatches", "tied"),
     [
         ("2x4", "int2-differences", True, 1, 0),
+        ("3x2", "g2w1", True, 1, 0),
         ("2x4", "unquantized", False, 2, 256 * 128),
         ("3x2", "unquantized", False, 2, 256 * 128),
     ],
@@ -146,7 +147,7 @@ def test_the_examples_compiled_step(run, shape, recipe, hpz, microbatches, tied)
     words = "--nodes", shape[0], "--devices-per-node", shape[2], "--microbatches", microbatches
     result = run("--params", benchmark.size_of(model), "--tied-params", tied, *words, "--json")
     row = row_of(result, recipe, hpz=hpz)
-    want = benchmark.compiled_bytes(benchmark.plan_of(row, mesh), recipe, model, microbatches)
+    want = benchmark.compiled_bytes(benchmark.plan_of(row, mesh), model, microbatches)
     assert (row["state_bytes"], row["cross_node_bytes"]) == pytest.approx(want, rel=0.05)
 
 
