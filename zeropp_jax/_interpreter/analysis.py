@@ -1,7 +1,7 @@
-"""Decides what to do with each equation, and records every use of a weight."""
+"""Decides what to do with each equation, and so finds every use of a weight."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,15 +20,15 @@ from zeropp_jax._interpreter.batch_dims import Origin, follow_batch, join, scann
 from zeropp_jax._interpreter.contacts import contacts
 from zeropp_jax._interpreter.global_uses import can_be_derived, global_use
 from zeropp_jax._interpreter.operation import deferred_ops, squeeze
-from zeropp_jax._interpreter.usage import Contact, Fallback, Fetch, Source, is_scattered
+from zeropp_jax._interpreter.recorder import Recorder, Values
+from zeropp_jax._interpreter.usage import Fallback, Fetch, is_scattered
 from zeropp_jax._jaxpr import primitives
 from zeropp_jax._jaxpr.forwarding import forwarded
 from zeropp_jax._jaxpr.higher_order import Form, HigherOrder, higher_order
-from zeropp_jax._jaxpr.interpret import annotate, user_line
+from zeropp_jax._jaxpr.interpret import annotate
 from zeropp_jax._jaxpr.primitives import Tag, has_dtype, has_tag, shape_of, size_of
 from zeropp_jax._sharding.mesh_info import MeshInfo
 
-Values = Sequence[AbstractValue]
 Decision = tuple[Action, Values]  # What to do with an equation, and its results.
 
 
@@ -45,35 +45,27 @@ def analyze(
     Returns:
       The action for each equation, what is known of each output, and every use of a weight.
     """
-    scope = _Scope(mesh_info, batch_size, trained, is_gradient)
+    scope = _Scope(mesh_info, batch_size, is_gradient, trained=trained)
     actions, outputs = scope.walk(jaxpr, inputs)
     scope.note_left_sharded(outputs)
     return actions, outputs, scope.uses
 
 
 @dataclasses.dataclass(frozen=True)
-class _Scope:
+class _Scope(Recorder):
     """Analyses one jaxpr, in the context of the equations that enclose it.
 
     Attributes:
       mesh_info: The devices.
       batch_size: The number of examples, if there is a batch.
-      trained: The positions of the leaves that have gradients.
       is_gradient: Whether the program is only ever differentiated in reverse mode.
-      depth: How many loops enclose the jaxpr.
-      in_remat: Whether the backward pass runs it again.
-      calls: The `jit`s that enclose it, innermost first.
-      uses: Collects the uses of weights.
+      in_remat: Whether the backward pass runs the jaxpr again.
     """
 
     mesh_info: MeshInfo
     batch_size: int | None
-    trained: Collection[int]
     is_gradient: bool
-    depth: int = 0
     in_remat: bool = False
-    calls: tuple[core.JaxprEqn, ...] = ()
-    uses: list[Fetch | Fallback] = dataclasses.field(default_factory=list)
 
     def walk(self, jaxpr: Any, inputs: Values) -> tuple[Sequence[Action], Values]:
         """Returns the action for each equation, and what is known of the outputs."""
@@ -137,11 +129,6 @@ class _Scope:
             i: AbstractWeight.derived(leaves, shape_of(eqn.outvars[i])) for i in use.action.derived
         }
         return use.action, [derived.get(i, x) for i, x in enumerate(results)]
-
-    def _trained_in(self, values: Values) -> list[int]:
-        """Lists the trained leaves that some values are made of."""
-        views = (view for x in weights_in(values).values() if not x.opaque for view in x.views)
-        return [x.source.leaf for x in views if x.source.leaf in self.trained and not x.is_stopped]
 
     def _join(self, var: Any, options: Values) -> AbstractValue:
         """Describes a value that control flow makes of any of these, with each weight gathered."""
@@ -273,46 +260,6 @@ class _Scope:
         inputs = [x if isinstance(x, AbstractWeight) else Origin.DATA for x in operands]
         inner.walk(eqn.params["jaxpr"], inputs)
         return {x.source.leaf for x in inner.uses if isinstance(x, Fetch) and is_scattered(x.cuts)}
-
-    def note_left_sharded(self, values: Values) -> None:
-        """Notes values that XLA computes from the masters, which is free unless data must move."""
-        for x in weights_in(values).values():
-            if x.moved_by is not None and not x.is_derived:
-                self._note_fallback(x.moved_by, [x], gathered=False)
-
-    def _fall_back(self, eqn: core.JaxprEqn, values: Values) -> None:
-        """Notes weights that are all-gathered whole, for an equation that is left to XLA."""
-        self._note_whole(values)
-        self._note_fallback(eqn, weights_in(values).values())
-
-    def _note_whole(
-        self, values: Values, scattered: Iterable[int] = (), met: Mapping[int, Contact] = {}
-    ) -> None:
-        """Notes all-gathers outside an island, where no mask goes along with the gradient."""
-        sent = [x for x in weights_in(values).values() if not x.opaque]
-        masked = {view.source.leaf for x in sent for view in x.views if is_scattered(view.cuts)}
-        self._note_gather(sent, masked.union(scattered), met)
-
-    def _note_gather(
-        self, values: Values, elementwise: Collection[int] = (), met: Mapping[int, Contact] = {}
-    ) -> None:
-        cuts: dict[Source, Any] = {}
-        for view in (view for x in weights_in(values).values() for view in x.views):
-            cuts[view.source] = view.cuts.union(cuts.get(view.source, ()))
-        for x, own in cuts.items():
-            self.uses.append(
-                Fetch(x, self.depth, own, x.leaf in elementwise, met.get(x.leaf, Contact.NONE))
-            )
-
-    def _note_fallback(
-        self, eqn: core.JaxprEqn, weights: Iterable[AbstractWeight], *, gathered: bool = True
-    ) -> None:
-        for source, opaque in {source: x.opaque for x in weights for source in x.sources}.items():
-            # Inside one of JAX's own functions, the user's line is that of the call.
-            location = next(filter(None, map(user_line, (eqn, *self.calls))), "")
-            self.uses.append(
-                Fallback(source, eqn.primitive.name, location, gathered and not opaque)
-            )
 
 
 def _defer(eqn: core.JaxprEqn, operands: Values) -> Decision | None:
