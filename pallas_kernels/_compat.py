@@ -5,6 +5,8 @@ from typing import Any
 import jax
 
 HAS_MOSAIC_GPU = jax.__version_info__ >= (0, 11)
+# Whether the CPU back end decodes a whole stack inside the sum of its terms, without storing it.
+FUSES_DECODED_STACK = jax.__version_info__ >= (0, 11)
 
 
 def reference_type(*, write: bool) -> Any:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from pallas_kernels._compat import FUSES_DECODED_STACK
 from pallas_kernels._format import Encoded, pack, scale_and_inverse, unpack
 
 _FUSED_WIDTH = 32  # The longest maximum that the CPU back end does fuse.
@@ -59,11 +60,12 @@ def _sum_term_by_term(
     def add(term: jax.Array, parts: list[jax.Array]) -> list[jax.Array]:
         return jax.tree.map(jnp.add, decode(codes[term, None], scales[term, None]), parts)
 
-    if len(codes) <= _MAX_UNROLL:
+    if len(codes) == 1 or (len(codes) <= _MAX_UNROLL and FUSES_DECODED_STACK):
         terms = [jnp.split(part, len(codes), axis=0) for part in decode(codes, scales)]
         parts = [functools.reduce(lambda total, x: x + total, each) for each in terms]
     else:
-        parts = lax.fori_loop(1, len(codes), add, decode(codes[:1], scales[:1]))
+        first = decode(codes[:1], scales[:1])
+        parts = lax.fori_loop(1, len(codes), add, first, unroll=len(codes) <= _MAX_UNROLL)
     # Joined along the last axis, each part would be stored first.
     total = jnp.stack([part.astype(dtype) for part in parts], axis=2)
     return total.reshape(codes.shape[1], len(parts) * codes.shape[2])

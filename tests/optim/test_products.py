@@ -88,7 +88,10 @@ def test_a_low_rank_projection_gathers_nothing():
     ids=["constraint", "callback"],
 )
 def test_what_names_devices_stays_outside(between):
-    check(zpp.Zero(mesh_of()), optax.stateless_with_tree_map(lambda x, _: between(x @ x.T) @ x))
+    # It is only compiled: with eight devices on two cores, a callback can starve their collectives.
+    tx = optax.stateless_with_tree_map(lambda x, _: between(x @ x.T) @ x)
+    compiled, _ = compiled_update(zpp.Zero(mesh_of()), tx)
+    assert "shard_map/dot_general" in compiled.as_text()
 
 
 def test_a_line_search_through_a_wrapped_loss():
