@@ -48,9 +48,9 @@ def describe(name: str, compiled: Any, model: GPT, *, has_target: bool = False) 
     cells = [
         name,
         f"{sent / 1e6:.0f}",
+        f"{1000 * schedule.exposed_seconds():.0f} of {1000 * sent / LINK:.0f}",
         f"{cross_node:.0%}",
         f"{in_node:.0%}",
-        f"{1000 * schedule.exposed_seconds():.0f} of {1000 * sent / LINK:.0f}",
         f"{layers:.1f}" if name.startswith("ZeRO") else "",
         f"{hlo.temporary_bytes(compiled) / 1e9:.2f}",
     ]
@@ -121,7 +121,7 @@ def scaling(model: GPT) -> Iterator[Row]:
 
 
 _OVERLAP = (
-    "Step | Cross-node MB | Beside a matmul | In-node, the same | Exposed ms | Layers alive "
+    "Step | Cross-node MB | Exposed ms | Beside a matmul | In-node, the same | Layers alive "
     "| Temporary GB"
 )
 TABLES = {

@@ -180,7 +180,7 @@ def test_frozen_codes_pass_strict_and_are_sent_in_their_own_bits(dtype, shape):
     params, x = {"codes": codes, "gain": np.float32(0.5)}, normal((8, 256))
     zero = zpp.Zero.plus_plus(mesh_of(), strict=True)
     compiled = compile_step(zero, loss, params, zero.shard_batch(x))
-    value, grads = compiled(zero.shard_params(params), zero.shard_batch(x))
+    value, grads = jitted(zero, loss)(zero.shard_params(params), zero.shard_batch(x))
     want = jax.value_and_grad(lambda gain: loss(params | {"gain": gain}, x))(params["gain"])
     assert_close((value, grads["gain"]), want)
     assert cross_node(compiled) == pytest.approx(codes.size * bits / 8 / 2, rel=0.02)
