@@ -20,6 +20,7 @@ from zeropp_jax._params.init import init
 from zeropp_jax._params.load import load
 from zeropp_jax._params.quantize_frozen import quantize_frozen
 from zeropp_jax._params.refresh import choose_codec, refresh
+from zeropp_jax._params.save import save
 from zeropp_jax._params.shard import abstract, shard_params
 from zeropp_jax._params.weight_copy import WeightCopy, init_weight_copy
 from zeropp_jax._plan import Memory, Plan
@@ -176,13 +177,40 @@ class Zero:
           path: A safetensors file, the JSON index of several, or a folder with either.
           like: A tree or an NNX module with the shapes and dtypes to load. It may be abstract.
           source: Says where the leaf with a given path comes from: a tensor's name; a pair of a
-            name and a function to apply to that NumPy array, such as `np.transpose`; a list of
-            those, to stack; or `None`, to keep the leaf of `like`. By default, the tensor that is
-            named as the path is, with slashes or with dots. A PRNG key or count that the file lacks
-            is then kept.
+            name and a function to apply to that NumPy array, such as `np.transpose`; the same with
+            a tuple of names; a list of those, or of such lists, to stack; or `None`, to keep the
+            leaf of `like`. By default, the tensor that is named as the path is, with slashes or
+            with dots. A PRNG key or count that the file lacks is then kept.
           ignore: Shell-style patterns for tensors that no leaf needs. Any other is an error.
         """
         return load(self._plan, path, like, source, ignore)
+
+    def save_safetensors(
+        self,
+        folder: str | os.PathLike[str],
+        params: PyTree,
+        *,
+        base: str | os.PathLike[str],
+        source: Callable[[str], Any] | None = None,
+        ignore: Sequence[str] = (),
+        max_file_bytes: int = 5 * 10**9,
+    ) -> None:
+        """Undoes `load_safetensors(base, ...)`: writes `params` as a new folder in `base`'s form.
+
+        All processes call it, and the first writes, one tensor at a time. The folder appears whole
+        or not at all.
+
+        Args:
+          folder: One that does not exist yet, or is empty.
+          params: A tree or an NNX module.
+          base: What the weights were loaded from. It gives the tensors' names, shapes and dtypes,
+            the values that no leaf takes, and if it is a folder, the other files.
+          source: As for loading. Its functions may only rearrange: any other is refused.
+          ignore: Shell-style patterns for the paths of leaves to leave out. Any other leaf that has
+            no source is an error.
+          max_file_bytes: The size from which a file is split into several, with an index.
+        """
+        save(self._plan, folder, params, base, source, ignore, max_file_bytes)
 
     def quantize_frozen(self, params: PyTree, trainable: Any) -> PyTree:
         """Replaces each large matrix that `trainable` does not select by an `Int8Weight`.

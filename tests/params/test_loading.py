@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+import safetensors
 from flax import nnx
 from safetensors.numpy import save_file
 
@@ -223,3 +224,39 @@ def test_missing_and_ambiguous_files_are_refused(tmp_path):
         save_file(FLAT, tmp_path / f"{name}.safetensors")
     with pytest.raises(ValueError, match=r"Both .* have the tensor"):
         ZERO.load_safetensors(tmp_path, TREE)
+
+
+@pytest.mark.parametrize("mesh", ["2x4", "3x2"])
+def test_layers_and_experts_are_stacked(tmp_path, mesh):
+    want, zero = normal((6, 4, 5, 7)), zpp.Zero(mesh_of(mesh))  # Only those two can be split.
+    names = [[f"layers.{i}.experts.{j}" for j in range(4)] for i in range(6)]
+    save_file({names[i][j]: want[i, j] for i, j in np.ndindex(6, 4)}, tmp_path / "w.safetensors")
+    assert_close(zero.load_safetensors(tmp_path, abstract(want), source=lambda _: names), want, 0)
+    with pytest.raises(ValueError, match="lists of different lengths"):
+        zero.load_safetensors(tmp_path, want, source=lambda _: [*names[1:], names[0][1:]])
+    with pytest.raises(ValueError, match="its source lists 6 x 3 layers"):
+        zero.load_safetensors(tmp_path, want, source=lambda _: [x[1:] for x in names])
+
+
+@pytest.mark.parametrize(
+    ("code", "want"),
+    [("F8_E4M3", [1, -2, 448, 2**-9]), ("F8_E5M2", [0.5, -2, np.nan, 2**-16])],
+)
+def test_8_bit_floats_are_read_and_can_be_scaled(tmp_path, code, want):
+    header = {"w": dict(dtype=code, shape=[4], data_offsets=[0, 4])}
+    header["scale"] = dict(dtype="F8_E8M0", shape=[], data_offsets=[4, 5])
+    text = json.dumps(header).encode()
+    data = len(text).to_bytes(8, "little") + text + bytes([0x38, 0xC0, 0x7E, 0x01, 129])
+    (tmp_path / "w.safetensors").write_bytes(data)
+    source = {"plain": "w", "scaled": (("w", "scale"), lambda w, s: np.float32(w) * np.float32(s))}
+    got = ZERO.load_safetensors(tmp_path, normal(dict.fromkeys(source, (4,))), source=source.get)
+    np.testing.assert_array_equal(got["plain"], want)
+    np.testing.assert_array_equal(got["scaled"], 4 * np.array(want))
+
+
+def test_a_header_is_read_once_however_many_tensors_it_has(tmp_path, monkeypatch):
+    tensors, opened, real = normal({f"t{i}": (8,) for i in range(20)}), [], safetensors.safe_open
+    save_file(tensors, tmp_path / "w.safetensors")
+    monkeypatch.setattr(safetensors, "safe_open", lambda *x: opened.append(x) or real(*x))
+    assert_close(ZERO.load_safetensors(tmp_path, abstract(tensors)), tensors, 0)
+    assert len(opened) == 1

@@ -20,13 +20,13 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
-import numpy as np
 
 from zeropp_jax._batch.comparison import Batch, Comparison
 from zeropp_jax._distributed import env, initialize
 from zeropp_jax._errors import warn
 from zeropp_jax._sharding import multihost
 from zeropp_jax._sharding.mesh_info import MeshInfo
+from zeropp_jax._sharding.multihost import from_each_process
 
 _TICK_SECONDS = 5
 _CONNECT_SECONDS = 10
@@ -45,13 +45,13 @@ def connect(mesh_info: MeshInfo) -> None:
         return
     if not multihost.can_compare(mesh_info):
         return
-    is_one_host = len(set(_all_gather(mesh_info, socket.gethostname()).values())) == 1
+    is_one_host = len(set(from_each_process(mesh_info, socket.gethostname()).values())) == 1
     if jax.process_index() == processes[0]:
         server = _Server(processes, _own_names(is_one_host))
-        _all_gather(mesh_info, server.address)
+        from_each_process(mesh_info, server.address)
         _reporters[processes] = server.report
     else:
-        _reporters[processes] = _Client(*_all_gather(mesh_info, None)[processes[0]]).report
+        _reporters[processes] = _Client(*from_each_process(mesh_info, None)[processes[0]]).report
 
 
 def report(mesh_info: MeshInfo, leaves: dict[str, str], checksum: int | None) -> None:
@@ -216,14 +216,6 @@ def _unfinished() -> set[int]:
 @functools.cache
 def _processes(mesh_info: MeshInfo) -> tuple[int, ...]:
     return tuple(sorted({device.process_index for device in mesh_info.mesh.devices.flat}))
-
-
-def _all_gather(mesh_info: MeshInfo, value: Any) -> dict[int, Any]:
-    """Returns each process's value, which must be short JSON."""
-    row = np.frombuffer(json.dumps(value).encode().ljust(1024), np.uint8)
-    rows = multihost.gathered(mesh_info, lambda _: row)
-    processes = (device.process_index for device in mesh_info.mesh.devices.flat)
-    return {p: json.loads(row.tobytes()) for p, row in zip(processes, rows, strict=True)}
 
 
 def _own_names(is_one_host: bool) -> list[str]:

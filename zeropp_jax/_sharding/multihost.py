@@ -1,5 +1,6 @@
 """Makes global arrays from those of single processes, and compares arrays between processes."""
 
+import json
 import math
 import zlib
 from collections.abc import Callable, Sequence
@@ -72,6 +73,18 @@ def gathered(mesh_info: MeshInfo, row: Callable[[Any], np.ndarray]) -> np.ndarra
     shape, sharding = (mesh_info.mesh.size, own[0].size), mesh_info.sharding(mesh_info.own_spec)
     rows = jax.make_array_from_single_device_arrays(shape, sharding, own)
     return np.asarray(jax.device_put(rows, mesh_info.sharding(jax.P())))
+
+
+def from_each_process(mesh_info: MeshInfo, value: Any) -> dict[int, Any]:
+    """All-gathers a value that JSON can hold, by process. It blocks until all processes call it."""
+    text = json.dumps(value).encode()
+    if not mesh_info.mesh.is_multi_process:
+        return {jax.process_index(): json.loads(text)}
+    longest = gathered(mesh_info, lambda _: np.array([len(text)], np.int32)).max()
+    row = np.frombuffer(text.ljust(1 << int(longest).bit_length()), np.uint8)  # Few sizes compile.
+    processes = (device.process_index for device in mesh_info.mesh.devices.flat)
+    rows = dict(zip(processes, gathered(mesh_info, lambda _: row), strict=True))
+    return {process: json.loads(rows[process].tobytes()) for process in sorted(rows)}
 
 
 def checksum(x: Any) -> int:

@@ -43,8 +43,9 @@ def _export(args: argparse.Namespace) -> None:
     os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
     import jax.numpy as jnp
 
-    from zeropp_jax._cli.checkpoints import safetensors_writer, selection
+    from zeropp_jax._cli.checkpoints import selection
     from zeropp_jax._cli.checkpoints.orbax_reader import Checkpoint
+    from zeropp_jax._safetensors import writer
 
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     checkpoint = Checkpoint(args.checkpoint)
@@ -68,7 +69,7 @@ def _export(args: argparse.Namespace) -> None:
     names = sorted(arrays, key=lambda name: -dtype(name).itemsize)
     tensors = {name: (arrays[name].shape, dtype(name)) for name in names}
     with files.new_file(args.output, args.force) as file:
-        safetensors_writer.write(file, tensors, checkpoint.read([arrays[name] for name in names]))
+        writer.write(file, tensors, checkpoint.read([arrays[name] for name in names]))
     count = sum(math.prod(x.shape) for x in arrays.values())
     print(
         f"Wrote {count:,} values in {len(arrays)} tensors from {checkpoint.folder} to {args.output}"
