@@ -16,9 +16,13 @@ _MODULES = {
     "Int8Weight": "_pytree.int8",
     "LeafReport": "_report.report",
     "LossScaleState": "_optim.loss_scale",
+    "Preempted": "_trainer.preemption",
+    "QuantizationErrors": "_trainer.quantization_errors",
     "RECIPES": "_recipes",
     "Report": "_report.report",
     "Rule": "_sharding.rules",
+    "TrainState": "_trainer.state",
+    "Trainer": "_trainer.trainer",
     "WeightCopy": "_params.weight_copy",
     "Zero": "_zero",
     "collectives": "collectives",
@@ -53,6 +57,10 @@ if TYPE_CHECKING:
     from zeropp_jax._report.report import LeafReport as LeafReport
     from zeropp_jax._report.report import Report as Report
     from zeropp_jax._sharding.rules import Rule as Rule
+    from zeropp_jax._trainer.preemption import Preempted as Preempted
+    from zeropp_jax._trainer.quantization_errors import QuantizationErrors as QuantizationErrors
+    from zeropp_jax._trainer.state import TrainState as TrainState
+    from zeropp_jax._trainer.trainer import Trainer as Trainer
     from zeropp_jax._zero import Zero as Zero
 else:
     __all__ = list(_MODULES)

@@ -172,11 +172,11 @@ class Plan:
         casts = role in CAST and jnp.issubdtype(dtype, jnp.floating)
         return jnp.dtype(wanted) if casts and wanted is not None else dtype
 
-    def skips_non_finite(self, params: PyTree) -> bool:
-        """Whether an optimizer skips steps with non-finite gradients, which float16 makes usual."""
+    def uses_float16(self, params: PyTree) -> bool:
+        """Whether any of these trained leaves, or its gradient, is rounded to float16."""
         dtypes: list[Any] = [self.compute_dtype, self.reduce_dtype]
         dtypes += [self.compute_dtype_of(x, Role.TRAINED, p) for p, x in named_arrays(params)]
-        return self.always_skips or any(jnp.dtype(x) == jnp.float16 for x in dtypes)
+        return any(jnp.dtype(x) == jnp.float16 for x in dtypes)
 
     def whole(self, path: str, leaf: Any) -> Layout:
         """The layout of a leaf once it is all-gathered: split along the user's own axes alone."""
@@ -211,6 +211,12 @@ class Plan:
                 if x.size >= self.min_shard_size and not is_overwritten(path)
             }
             warn_if_unsharded(self.mesh_info, layouts)
+
+    def without_codecs(self) -> Self:
+        """Returns a copy that quantizes nothing. What either learns, the other does too."""
+        plan = copy.copy(self)
+        plan.weight_codec, plan.gradient_codecs, plan.difference_codec = None, (None, None), None
+        return plan
 
     def for_query(self, tree: PyTree) -> Self:
         """Returns a copy that knows how `tree` is split. What it learns, this plan does not."""

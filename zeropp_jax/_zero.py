@@ -33,6 +33,8 @@ from zeropp_jax._sharding.axes import mesh_info_of
 from zeropp_jax._sharding.rules import Rule
 from zeropp_jax._step.microbatches import MicrobatchOptions
 from zeropp_jax._step.wrap import value_and_grad, wrap
+from zeropp_jax._trainer.step import make_step
+from zeropp_jax._trainer.trainer import Trainer
 
 AXES = "node_axis", "local_axis", "replica_axis", "data_axis", "local_size"
 
@@ -58,8 +60,8 @@ class Zero:
       quantized_gradients: qgZ. The codec of gradient reduce-scatters, a pair (in-node, cross-node)
         in which `None` leaves a hop uncompressed, or a name. `True` is `"hadamard"`: int8 and int4
         in blocks of 128, after a Hadamard transform. `"paper"` is int4 in blocks of 2048.
-      weight_differences: The codec that `refresh_weight_copy` and `report` use by default. It has
-        no effect on a step that reads no weight copy.
+      weight_differences: The codec that `refresh_weight_copy` and `report` use by default. With it
+        a trainer keeps a weight copy. A step of your own that reads none is not affected.
       accumulate_in_node: Whether, with hpZ, a node sums the gradients of all micro-batches before
         they cross nodes. That takes 4P/L bytes a device, for P parameters and L devices a node.
       overlap: Whether to prefetch a layer's weights, and reduce its gradients, while its neighbour
@@ -144,7 +146,7 @@ class Zero:
 
     @classmethod
     def from_recipe(cls, mesh: Mesh, name: str, **overrides: Any) -> "Zero":
-        """The plan of one of `RECIPES`. With `weight_differences`, train with a weight copy."""
+        """The plan of one of `RECIPES`, with any of its options changed."""
         if not isinstance(name, str) or name not in RECIPES:
             raise _checks.invalid("name", name, f"one of {list(RECIPES)}")
         return cls(mesh, **{**RECIPES[name], **overrides})
@@ -295,6 +297,49 @@ class Zero:
             still runs on the device, which fetches a piece of the state at a time.
         """
         return shard_optimizer(self._plan, tx, replicate_updates, trainable, offload)
+
+    def trainer(
+        self,
+        loss_fn: Callable[..., Any],
+        tx: optax.GradientTransformation,
+        *,
+        has_aux: bool = False,
+        trainable: Any = None,
+        microbatches: int = 1,
+        microbatch_weight: Callable[[Any], Any] | None = None,
+        microbatch_carry: Callable[..., tuple[Any, ...]] | None = None,
+        offload: bool = False,
+        mutable: str | Sequence[str] | None = None,
+        copy_frozen: bool = False,
+        max_skipped_steps: int = 32,
+    ) -> Trainer:
+        """Makes a `Trainer`, whose one compiled step computes the gradients and applies them.
+
+        Args:
+          loss_fn: As for `value_and_grad`, whose options this takes too.
+          tx: Plain Optax. In float16 it gets a `dynamic_loss_scale`, unless it has one.
+          offload: As for `shard_optimizer`.
+          mutable: The Linen collections among the parameters that are not trained, and whose new
+            values the loss returns in `aux`. By default `"batch_stats"` and `"cache"`.
+          copy_frozen: Whether each node keeps the frozen weights, so that they cross nodes only
+            once. With `weight_differences` it keeps all weights anyway.
+          max_skipped_steps: After how many non-finite steps in a row `step` raises. Those that
+            lower the loss scale do not count.
+
+        Example:
+          >>> import jax, jax.numpy as jnp, optax, zeropp_jax as zpp
+          >>> zero = zpp.Zero(zpp.make_mesh())
+          >>> trainer = zero.trainer(lambda w, x: (x @ w).mean(), optax.sgd(1.0))
+          >>> state, batch = trainer.init(jnp.ones((256, 128))), jnp.ones((jax.device_count(), 256))
+          >>> state, metrics = trainer.step(state, batch)
+          >>> float(metrics["loss"]), float(trainer.evaluate(state, batch))
+          (256.0, 254.0)
+        """
+        parts = _microbatches(has_aux, microbatches, microbatch_weight, microbatch_carry)
+        step = make_step(
+            self._plan, loss_fn, tx, has_aux, trainable, parts, offload, mutable, copy_frozen
+        )
+        return Trainer(step, self.compiler_options, max_skipped_steps)
 
     def wrap(self, loss_fn: Callable[..., Any], trainable: Any = None) -> Callable[..., Any]:
         """Makes a function of `(params, batch, *rest)` all-gather its weights as this plan says.

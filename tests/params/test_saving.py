@@ -181,9 +181,12 @@ def doubled_in_place(x):
 )
 def test_a_function_that_does_more_than_rearrange_is_refused_by_name(tmp_path, old, convert):
     base = model(tmp_path / "base", {"a": np.ones(3, np.float32), "b.weight": old})
-    params, source = normal({"a": (3,), "layer": (4, 8)}, 1), {"layer": ("b.weight", convert)}
+    params, source = (
+        normal({"a": (3,), "layer": (4, 8)}, 1),
+        dict(a="a", layer=("b.weight", convert)),
+    )
     with pytest.raises(ValueError, match=r"cannot be inverted for layer: .*b\.weight"):
-        ZERO.save_safetensors(tmp_path / "new", params, base=base, source=lambda x: source.get(x, x))
+        ZERO.save_safetensors(tmp_path / "new", params, base=base, source=source.get)
     assert [x.name for x in tmp_path.iterdir()] == ["base"]
 
 

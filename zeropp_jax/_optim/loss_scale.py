@@ -139,13 +139,13 @@ def loss_scale(opt_state: optax.OptState) -> jax.Array:
 
     The state must hold that of exactly one `dynamic_loss_scale`, at any depth.
     """
-    found = _scalers(opt_state)
+    found = scalers_in(opt_state)
     if len(found) != 1:
         raise ValueError(
             f"opt_state has the state of {len(found)} dynamic_loss_scale transformations, but "
             "needs one: put it round the whole optimizer."
         )
-    if any(_scalers(x) for x in _find(optax.MultiStepsState, opt_state)):
+    if any(scalers_in(x) for x in _find(optax.MultiStepsState, opt_state)):
         raise ValueError(
             "opt_state has its dynamic_loss_scale inside MultiSteps, whose sum of gradients would "
             "keep an overflow for good: put dynamic_loss_scale round MultiSteps."
@@ -153,9 +153,10 @@ def loss_scale(opt_state: optax.OptState) -> jax.Array:
     return jax.tree.leaves(found[0].loss_scale)[0]  # An NNX optimizer has it in a Variable.
 
 
-def _scalers(tree: PyTree) -> list[LossScaleState]:
+def scalers_in(tree: PyTree) -> list[LossScaleState]:
+    """Lists the states of `dynamic_loss_scale` in a tree, at any depth."""
     outer = _find(LossScaleState, tree)
-    return outer + [x for scaler in outer for x in _scalers(scaler.inner_state)]
+    return outer + [x for scaler in outer for x in scalers_in(scaler.inner_state)]
 
 
 def _find(kind: type, tree: PyTree) -> list[Any]:

@@ -63,7 +63,7 @@ def with_masters(tx: Any) -> optax.GradientTransformationExtraArgs:
         masters = dict(state.masters)
         if params is not None:
             for dtype in masters:
-                masters[dtype] = _map_masters(_reset_changed, params, masters[dtype])
+                masters[dtype] = _map_masters(reset_changed, params, masters[dtype])
                 params = _overlaid(params, masters[dtype])
         updates, tx_state = tx.update(_widened(updates), state.tx_state, params, **extra_args)
         for dtype in masters:
@@ -131,7 +131,7 @@ def _overlaid(tree: PyTree, some: PyTree) -> PyTree:
     return jax.tree.map(lambda x, new: x if new is None else new, tree, some)
 
 
-def _reset_changed(leaf: jax.Array, master: jax.Array) -> jax.Array:
+def reset_changed(leaf: jax.Array, master: jax.Array) -> jax.Array:
     """Resets the elements of a master whose leaf the user has changed, as by pruning."""
     wide = leaf.astype(jnp.float32)
     return jnp.where(rounded(master, leaf.dtype) == wide, master, wide)

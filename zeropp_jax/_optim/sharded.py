@@ -20,9 +20,21 @@ from zeropp_jax._pytree.tree import PyTree, is_array, is_key, map_arrays, named_
 from zeropp_jax._sharding.explicit_axes import run_automatically
 
 
+class ShardedOptimizer(optax.GradientTransformationExtraArgs):
+    """What `shard_optimizer` returns. It keeps its arguments, so that a trainer can start over."""
+
+    made_from: tuple[Any, Any, bool]  # `tx`, `trainable` and `offload`.
+
+
 def shard_optimizer(
-    plan: Plan, tx: Any, replicate_updates: bool, trainable: Any, offload: bool
-) -> optax.GradientTransformationExtraArgs:
+    plan: Plan,
+    tx: Any,
+    replicate_updates: bool,
+    trainable: Any,
+    offload: bool,
+    *,
+    always_skips: bool = False,
+) -> ShardedOptimizer:
     """Implements `Zero.shard_optimizer`, which documents the arguments.
 
     Masters keep their own shapes, so XLA partitions any update rule without changing it.
@@ -47,7 +59,8 @@ def shard_optimizer(
 
     def step(frozen: Any, updates: PyTree, state: PyTree, params: PyTree, extra: Any) -> Any:
         given, masters = (map_arrays(shard, only_trained(x, trainable)) for x in (updates, params))
-        skips = plan.skips_non_finite(given if masters is None else masters)
+        skips = always_skips or plan.always_skips
+        skips = skips or plan.uses_float16(given if masters is None else masters)
         guarded = inner._replace(update=functools.partial(_guarded_update, inner, frozen, skips))
         apply = functools.partial(
             with_products_in_node, plan.mesh_info, with_masters(guarded).update
@@ -74,7 +87,9 @@ def shard_optimizer(
         check_scaling(updates)  # Any `dynamic_loss_scale` has claimed its gradients by now.
         return out
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    sharded = ShardedOptimizer(init, update)
+    sharded.made_from = tx, trainable, offload
+    return sharded
 
 
 def _zeros_if_abstract(x: jax.Array, given: Any) -> jax.Array:

@@ -135,10 +135,15 @@ def read_copy(plan: Plan, copy: Any, leaves: Sequence[NamedLeaf]) -> Arrays:
     return {path: read.values[path] for path in masters}
 
 
+def as_last_read(copy: WeightCopy) -> WeightCopy:
+    """Returns the copy with what a function has healed in it, if one has read it in this trace."""
+    return vars(copy)["_read"] or copy
+
+
 def updated(plan: Plan, f: Callable[..., Any], copy: WeightCopy, masters: Arrays) -> WeightCopy:
     """Runs `f(copy, masters)` on Auto axes, and shards the new copy that it returns."""
     specs = lambda new: jax.tree.leaves(_specs_of(plan, new))  # noqa: E731
-    return run_automatically(plan.mesh_info, f, specs, vars(copy)["_read"] or copy, masters)
+    return run_automatically(plan.mesh_info, f, specs, as_last_read(copy), masters)
 
 
 def _heal_changed(plan: Plan, copy: WeightCopy, masters: Arrays) -> WeightCopy:

@@ -4,7 +4,7 @@ A module is a pytree too, but as one it would lose its mutations, and shared Var
 separate ones.
 """
 
-import functools
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -27,12 +27,30 @@ def is_nnx(x: Any) -> bool:
     return is_node(x) or is_variable(x)
 
 
+@dataclasses.dataclass(frozen=True)
+class Merge:
+    """Makes NNX objects from the states at some positions among a tree's leaves."""
+
+    structure: Any = None
+    positions: tuple[int, ...] = ()
+    definition: Any = None
+
+    def __call__(self, pure: PyTree) -> PyTree:
+        if not self.positions:
+            return pure
+        leaves = self.structure.flatten_up_to(pure)
+        state = nnx().State({i: leaves[i] for i in self.positions if leaves[i]})
+        nodes = nnx().merge(self.definition, state, copy=True)
+        return self.structure.unflatten(nodes.get(i, x) for i, x in enumerate(leaves))
+
+
 class Graph:
     """The NNX objects in a tree, and the Variables outside them, such as those of an `nnx.State`.
 
     Attributes:
       pure: The tree, with an `nnx.State` in place of each object.
-      merge: Turns a tree like `pure` into one with new objects. It holds none of the arrays.
+      merge: Turns a tree like `pure` into one with new objects. It is hashable, and holds
+        none of the arrays.
       variables: Each Variable, by its path.
       is_empty: Whether the tree has neither objects nor Variables.
     """
@@ -44,13 +62,13 @@ class Graph:
         self._loose = {(path_name(p[:1]), path_name(p[1:])): x for p, x in found if is_variable(x)}
         self.pure, self.variables = tree, dict[Path, Any](self._loose)
         self.is_empty = not (self._nodes or self._loose)
-        self.merge: Callable[[PyTree], PyTree] = lambda pure: pure
+        self.merge = Merge()
         if self._nodes:
             self._definition, self._state = nnx().split(self._nodes, graph=True)
             states = {i: self._state.get(i, nnx().State({})) for i in self._nodes}
             self.pure = jax.tree.unflatten(structure, (dict(enumerate(leaves)) | states).values())
             self.variables |= dict(nnx().to_flat_state(self._state))
-            self.merge = functools.partial(_merge, structure, list(states), self._definition)
+            self.merge = Merge(structure, tuple(states), self._definition)
         self._leaves = {path: jax.tree.leaves(x) for path, x in self.variables.items()}
 
     def changes(self) -> list[tuple[Path, list[Any], Any]]:
@@ -87,11 +105,14 @@ class Graph:
             nnx().update(self._nodes, nnx().from_flat_state(inside))
 
 
-def _merge(structure: Any, positions: list[int], definition: Any, pure: PyTree) -> PyTree:
-    leaves = structure.flatten_up_to(pure)
-    state = nnx().State({i: leaves[i] for i in positions if leaves[i]})
-    nodes = nnx().merge(definition, state, copy=True)
-    return structure.unflatten(nodes.get(i, x) for i, x in enumerate(leaves))
+def without_variables(pure: PyTree, dropped: Callable[[Any], bool]) -> PyTree:
+    """Takes the Variables for which `dropped` is true out of each `nnx.State` in a tree."""
+    is_state = lambda x: bool(nnx()) and isinstance(x, nnx().State)  # noqa: E731
+
+    def kept(x: Any) -> Any:
+        return nnx().filter_state(x, lambda _, leaf: not dropped(leaf)) if is_state(x) else x
+
+    return jax.tree.map(kept, pure, is_leaf=is_state)
 
 
 def mark_traced_arrays(tree: PyTree) -> None:

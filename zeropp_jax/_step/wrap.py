@@ -64,35 +64,49 @@ def value_and_grad(
 ) -> Callable[..., Any]:
     """Returns a function that computes the loss `f` and its gradients, sharded like the masters."""
 
-    def loss_of(out: Any) -> Any:
-        if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
-            raise ValueError("has_aux=True needs a function that returns (loss, aux).")
-        return out[0] if has_aux else out
-
     @functools.wraps(f)
-    def sharded(
-        params: PyTree,
-        /,
-        *args: Any,
-        weight_copy: Any = None,
-        loss_scale: Any = None,
-        **kwargs: Any,
-    ) -> tuple[Any, PyTree]:
-        scale = check_scale(loss_scale)
-        call = prepare_call(plan, f, trainable, params, args, kwargs, microbatches, weight_copy)
-        _announce_fallbacks(call)
-        if not call.trained:
-            raise ValueError(
-                f"With trainable={trainable!r}, params has no floating-point array to train: "
-                "select one, or use wrap to evaluate."
-            )
-        value, out, state, gradients = checkify.run(lambda: differentiate(call, loss_of, scale))
-        gradients = call.arguments.gradients(gradients)
-        call.update(state)
-        _record(call, gradients, scaled=scale is not None)
-        return (value, out[1]) if has_aux else value, gradients
+    def sharded(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+        return run_gradient(plan, f, has_aux, trainable, microbatches, params, args, kwargs)[:2]
 
     return sharded
+
+
+def run_gradient(
+    plan: Plan,
+    f: Callable[..., Any],
+    has_aux: bool,
+    trainable: Any,
+    microbatches: MicrobatchOptions,
+    params: PyTree,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> tuple[Any, PyTree, Call]:
+    """Makes one call of a `value_and_grad` function, and also returns how it was routed."""
+
+    def loss_of(out: Any) -> Any:
+        return pair_of(out)[0] if has_aux else out
+
+    kwargs = dict(kwargs)
+    scale, copy = check_scale(kwargs.pop("loss_scale", None)), kwargs.pop("weight_copy", None)
+    call = prepare_call(plan, f, trainable, params, args, kwargs, microbatches, copy)
+    _announce_fallbacks(call)
+    if not call.trained:
+        raise ValueError(
+            f"With trainable={trainable!r}, params has no floating-point array to train: "
+            "select one, or use wrap to evaluate."
+        )
+    value, out, state, gradients = checkify.run(lambda: differentiate(call, loss_of, scale))
+    gradients = call.arguments.gradients(gradients)
+    call.update(state)
+    _record(call, gradients, scaled=scale is not None)
+    return (value, out[1]) if has_aux else value, gradients, call
+
+
+def pair_of(out: Any) -> tuple[Any, Any]:
+    """Returns the loss and the auxiliary output of a function that is said to have one."""
+    if not (isinstance(out, tuple | list) and len(out) == 2):
+        raise ValueError("has_aux=True needs a function that returns (loss, aux).")
+    return out[0], out[1]
 
 
 def _record(call: Call, gradients: PyTree, *, scaled: bool) -> None:

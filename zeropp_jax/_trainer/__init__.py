@@ -1,0 +1,1 @@
+"""`Zero.trainer`: one compiled step that wires the other layers, and its checkpoints."""
