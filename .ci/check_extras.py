@@ -12,6 +12,7 @@ PROGRAMS = {
     "safetensors": ["-c", "import zeropp_jax, safetensors.numpy"],
     "examples": ["examples/train_gpt.py", "--help"],
     "gpt2-example": ["examples/finetune_gpt2.py", "--help"],
+    "llama-example": ["examples/finetune_llama.py", "--help"],
     "resnet-example": ["examples/train_resnet.py", "--help"],
     "benchmarks": ["benchmarks/network.py", "--help"],
 }

@@ -6,10 +6,8 @@ extra, and downloads the model.
 
 import argparse
 import functools
-from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import jax
 import numpy as np
 from flax import nnx
@@ -19,7 +17,8 @@ import lib  # noqa: F401 (It puts the examples on the path.)
 import zeropp_jax as zpp
 
 import corpus
-from finetune_gpt2 import FILES, GPT2, load
+import hub
+from finetune_gpt2 import GPT2, load
 
 NODES, LOCAL_SIZE, ROWS, CONTEXT = 2, 4, 2, 64
 AXES = "node", "local"
@@ -32,7 +31,7 @@ CODECS = {
 
 def gpt2_gradients(name: str) -> dict[str, np.ndarray]:
     """Returns each device's gradient of four matrices from different depths."""
-    folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=FILES))
+    folder = hub.folder_of(name)
     model = load(zpp.Zero(zpp.make_mesh(devices=jax.devices()[:1])), folder, CONTEXT)
     text = Tokenizer.from_file(folder / "tokenizer.json").compile().encode(corpus.read_text(None))
     batches = corpus.batches(np.array(text.ids), ROWS, CONTEXT + 1, seed=0)

@@ -5,9 +5,7 @@ import functools
 import itertools
 import json
 from pathlib import Path
-from typing import Any
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,14 +13,14 @@ import optax
 from flax import nnx
 from safetensors import safe_open
 from tokenizers import Tokenizer
-from tqdm import tqdm
 
 import corpus
+import hub
 import zeropp_jax as zpp
 from gpt2 import GPT2, UNUSED_TENSORS, tensor_name
 from job import find_mesh, own_rows, positive, run, say
+from progress import Progress
 
-FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 PROMPT, SAMPLE_LENGTH = "The best way to learn a new language is", 30
 
 
@@ -63,63 +61,47 @@ def load(zero: zpp.Zero, folder: Path, context: int) -> GPT2:
 
 
 def finetune(args: argparse.Namespace) -> None:
-    text, mesh, folder = corpus.read_text(args.text), find_mesh(args.local_size), Path(args.model)
-    if not folder.is_dir():
-        folder = Path(huggingface_hub.snapshot_download(args.model, allow_patterns=FILES))
+    text, mesh = corpus.read_text(args.text), find_mesh(args.local_size)
+    folder = hub.folder_of(args.model)
     zero = zpp.Zero.from_recipe(mesh, args.recipe, compute_dtype=jnp.bfloat16, strict=True)
-    model, trainable, copy = load(zero, folder, args.context), nnx.Param, None
+    model, trainable = load(zero, folder, args.context), nnx.Param
     if args.lora:
         model.add_adapters(args.lora, nnx.Rngs(args.seed))
         model, trainable = zero.shard_params(model), nnx.LoRAParam
         if args.int8:
             model = zero.quantize_frozen(model, trainable)
-    refreshes = bool(zero.weight_differences)
-    if args.lora or refreshes:
-        copy = zero.init_weight_copy(model, trainable=trainable, include_trained=refreshes)
     peak = args.learning_rate or (1e-3 if args.lora else 2e-4)
     schedule = optax.warmup_cosine_decay_schedule(0.0, peak, args.steps // 10, args.steps)
     tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
-    optimizer = zero.shard_params(nnx.Optimizer(model, zero.shard_optimizer(tx), wrt=trainable))
+    trainer = zero.trainer(GPT2.loss, tx, trainable=trainable, copy_frozen=bool(args.lora))
+    state = trainer.init(model)
+    del model  # The state has its own.
 
     tokenizer = Tokenizer.from_file(folder / "tokenizer.json").compile()
     training, validation = corpus.split(tokenizer.encode(text).ids, args.context + 1)
     rows = args.batch_size or 8 + -8 % mesh.size
     draw = functools.partial(corpus.batches, rows=rows, length=args.context + 1)
-    held_out = [
-        zero.shard_batch(own_rows(x)) for x in itertools.islice(draw(validation, seed=0), 8)
-    ]
-    report = zero.report(GPT2.loss, model, held_out[0], trainable=trainable, weight_copy=copy)
+    held_out = [own_rows(x) for x in itertools.islice(draw(validation, seed=0), 8)]
+    report, audit = trainer.report(state, held_out[0]), trainer.audit(state, held_out[0])
     say(f"Cross-node traffic: {report.cross_node_bits_per_parameter:.2f} bits a parameter a step")
-
-    jit = functools.partial(jax.jit, compiler_options=zero.compiler_options)
-    evaluate = jit(zero.wrap(GPT2.loss))
-    generate = jit(
+    say(f"Beside that, the compiled step sends {audit.unplanned_bytes:,} bytes")
+    generate = jax.jit(
         zero.wrap(functools.partial(GPT2.generate, length=SAMPLE_LENGTH)),
         out_shardings=jax.NamedSharding(mesh, jax.P()),
+        compiler_options=zero.compiler_options,
     )
 
     def show(when: str) -> None:
-        loss = np.mean([evaluate(model, batch) for batch in held_out])
+        loss = np.mean([trainer.evaluate(state, batch) for batch in held_out])
         prompts = np.tile(tokenizer.encode(PROMPT).ids, (mesh.size, 1))  # A row for each device.
-        sample = np.asarray(generate(model, prompts, jax.random.key(0)))[0]
+        sample = np.asarray(generate(state.params, prompts, jax.random.key(0)))[0]
         say(f"\nValidation loss {when}: {loss:.4f}\nSample: {tokenizer.decode(sample.tolist())}")
 
-    @jit(donate_argnums=(0, 1, 3))
-    def step(model: GPT2, optimizer: nnx.Optimizer, batch: jax.Array, copy: Any) -> Any:
-        gradient = zero.value_and_grad(GPT2.loss, trainable=trainable)
-        loss, grads = gradient(model, batch, weight_copy=copy)
-        optimizer.update(model, grads)
-        return model, optimizer, zero.refresh_weight_copy(copy, model) if refreshes else copy, loss
-
-    audit = zero.audit(step, model, optimizer, held_out[0], copy)
-    say(f"Beside that, the compiled step sends {audit.unplanned_bytes:,} bytes")
     show("before")
-    data = itertools.islice(draw(training, seed=args.seed), args.steps)
-    with tqdm(data, total=args.steps, unit="step", disable=jax.process_index() > 0) as progress:
-        for batch in progress:
-            sharded = zero.shard_batch(own_rows(batch))
-            model, optimizer, copy, loss = step(model, optimizer, sharded, copy)
-            progress.set_postfix(loss=f"{float(loss):.3f}", refresh=False)
+    with Progress(0, args.steps, rows * args.context) as progress:
+        for batch in itertools.islice(draw(training, seed=args.seed), args.steps):
+            state, metrics = trainer.step(state, own_rows(batch))
+            progress.add(metrics)
     show("after")
 
 

@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -15,6 +16,13 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not 1 or more")
     return int(text)
+
+
+def new_folder(text: str) -> Path:
+    path = Path(text).expanduser()
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise argparse.ArgumentTypeError(f"{path} exists, and is not an empty folder")
+    return path
 
 
 def say(text: object) -> None:
@@ -53,7 +61,10 @@ def run(main: Callable[[argparse.Namespace], None], args: argparse.Namespace) ->
     """Calls `main`, and reports bad input in one line."""
     try:
         main(args)
-    except (OSError, ValueError) as error:
+    except zpp.Preempted as stop:
+        say(f"\nPreempted: saved step {stop.step}. The same command resumes from there.")
+        raise
+    except (FloatingPointError, OSError, ValueError) as error:
         if jax.distributed.is_initialized():  # sys.exit would wait for the other processes.
             sys.tracebacklimit = 0
             raise

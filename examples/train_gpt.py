@@ -3,8 +3,6 @@
 import argparse
 import functools
 import itertools
-import signal
-import sys
 import zlib
 from pathlib import Path
 from typing import Any
@@ -13,14 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from tqdm import tqdm
 
 import corpus
 import deepspeed_config
 import zeropp_jax as zpp
-from checkpoints import Checkpoints
 from gpt import GPT
 from job import find_mesh, own_rows, positive, run, say
+from progress import Progress
 
 HEAD_SIZE = 32
 
@@ -85,10 +82,6 @@ def train(args: argparse.Namespace) -> None:
     mesh = find_mesh(args.local_size)
     settings = {name: getattr(args, name) for name in ("width", "layers", "context")}
     settings["text_checksum"] = zlib.crc32(training.data)
-    rng, done, checkpoints = np.random.default_rng(args.seed), 0, None
-    if args.checkpoints is not None:
-        checkpoints = Checkpoints(args.checkpoints, settings, rng)
-        done = checkpoints.step
     model = GPT(
         context=args.context, width=args.width, layers=args.layers, heads=args.width // HEAD_SIZE
     )
@@ -102,72 +95,38 @@ def train(args: argparse.Namespace) -> None:
         zero = zpp.Zero.from_recipe(
             mesh, args.recipe or "default", compute_dtype=jnp.bfloat16, **options
         )
-        chain = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
-        tx: Any = zero.shard_optimizer(chain)
+        tx: Any = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
     else:
         config = deepspeed_config.load(args, mesh, schedule)
         zero, tx = config.zero, config.optimizer
     parts = args.microbatches or (config.microbatches if config else 1)
     rows = args.batch_size or (config and config.batch_size) or 32 + -32 % (mesh.size * parts)
     draw = functools.partial(corpus.batches, rows=rows, length=args.context + 1)
-    held_out = [
-        zero.shard_batch(own_rows(x)) for x in itertools.islice(draw(validation, seed=0), 16)
-    ]
+    held_out = [own_rows(x) for x in itertools.islice(draw(validation, seed=0), 16)]
     params = zero.init(model.init, jax.random.key(args.seed), np.zeros((1, args.context), np.int32))
-    opt_state = tx.init(params)
-    if checkpoints and done:
-        params, opt_state = zero.abstract(params), zero.abstract(opt_state)  # Frees their memory.
-        params, opt_state = checkpoints.restore(params, opt_state)
-        say(f"Resuming after step {done}, with {rows} rows a step.\n")
-    # After the restore: the copy is in no checkpoint.
-    copy = zero.init_weight_copy(params) if zero.weight_differences else None
-    report = zero.report(model.loss, params, held_out[0], weight_copy=copy, microbatches=parts)
-    say(f"{report}\n")
-    value_and_grad = zero.value_and_grad(model.loss, microbatches=parts)
+    trainer = zero.trainer(model.loss, tx, microbatches=parts)
+    folder, rng = args.checkpoints, np.random.default_rng(args.seed)
+    start = functools.partial(trainer.restore, folder, data=rng, settings=settings)
+    state = trainer.init(params) if folder is None else start(params)
+    del params  # The state has its own.
+    if state.step:
+        say(f"Resuming after step {state.step}, with {rows} rows a step.\n")
+    say(f"{trainer.report(state, held_out[0])}\n\n{trainer.audit(state, held_out[0])}\n")
 
-    @jax.jit(donate_argnums=(0, 1, 2), compiler_options=zero.compiler_options)
-    def step(params: Any, opt_state: Any, copy: Any, batch: jax.Array) -> tuple[Any, ...]:
-        scale = config and config.loss_scale(opt_state)
-        loss, grads = value_and_grad(params, batch, weight_copy=copy, loss_scale=scale)
-        updates, opt_state = tx.update(grads, opt_state, params)
-        params = optax.apply_updates(params, updates)
-        return params, opt_state, copy and zero.refresh_weight_copy(copy, params), loss
-
-    say(f"{zero.audit(step, params, opt_state, copy, held_out[0])}\n")  # It compiles the step.
-    losses = {}
-    data = zip(range(done + 1, args.steps + 1), draw(training, seed=rng), strict=False)
-    with tqdm(
-        data,
-        initial=done,
-        total=args.steps,
-        unit="step",
-        mininterval=1,
-        disable=jax.process_index() > 0,
-    ) as progress:
-        for i, batch in progress:
-            sharded = zero.shard_batch(own_rows(batch))
-            params, opt_state, copy, loss = step(params, opt_state, copy, sharded)
-            if args.loss_file:
-                losses[i] = loss
-            if (i - done) % 10 == 1:  # Reading the loss waits for the devices.
-                progress.set_postfix(loss=f"{float(loss):.3f}", refresh=i == done + 1)
-            if checkpoints:
-                preempted = checkpoints.preempted(i)
-                if preempted or i % args.save_every == 0 or i == args.steps:
-                    checkpoints.save(i, params, opt_state)
-                if preempted:
-                    checkpoints.close()
-                    say(f"\nPreempted: saved step {i}. The same command resumes from there.")
-                    sys.exit(128 + signal.SIGTERM)
-    if checkpoints:
-        checkpoints.close()
+    with Progress(state.step, args.steps, rows * args.context) as progress:
+        for batch in itertools.islice(draw(training, seed=rng), max(args.steps - state.step, 0)):
+            state, metrics = trainer.step(state, own_rows(batch))
+            progress.add(metrics)
+            if folder:
+                every = args.save_every if state.step < args.steps else None
+                trainer.save(folder, state, data=rng, settings=settings, every=every)
     if args.loss_file and jax.process_index() == 0:
-        args.loss_file.write_text("".join(f"{i} {float(loss)}\n" for i, loss in losses.items()))
+        args.loss_file.write_text("".join(f"{i} {x}\n" for i, x in progress.losses.items()))
 
-    evaluate = jax.jit(zero.wrap(model.loss), compiler_options=zero.compiler_options)
-    loss = np.mean([float(evaluate(params, batch)) for batch in held_out])
+    loss = np.mean([trainer.evaluate(state, batch) for batch in held_out])
     say(f"\nValidation loss: {loss:.4f} nats a byte (guessing gives {np.log(256):.4f})")
-    say(f"\nSample:\n{sample(zero, model, params, validation[: args.context], args.sample)}")
+    text = sample(zero, model, state.params, validation[: args.context], args.sample)
+    say(f"\nSample:\n{text}")
 
 
 if __name__ == "__main__":

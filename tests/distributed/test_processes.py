@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,8 +13,8 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from safetensors.numpy import load_file
 
-import checkpoints
 import worker
 import zeropp_jax as zpp
 from commands import environment, free_port, on_loopback, started, wait_for, zeropp
@@ -23,9 +22,7 @@ from helpers import mesh_of
 
 
 def launch(folder, options, task):
-    paths = filter(None, [os.path.dirname(checkpoints.__file__), os.environ.get("PYTHONPATH")])
-    words = ["launch", *options, worker.__file__, task]
-    return zeropp(folder, *words, prefix=on_loopback(), PYTHONPATH=os.pathsep.join(paths))
+    return zeropp(folder, "launch", *options, worker.__file__, task, prefix=on_loopback())
 
 
 def results(folder, done):
@@ -77,6 +74,22 @@ def test_two_hosts_give_the_losses_of_one_process(tmp_path, cluster, unbroken):
         assert "process 1 named another folder" in result["other buckets"]
         assert "no folder that process 1 can write to" in result["no folder"]
     assert [*(tmp_path / "disk0").iterdir(), *(tmp_path / "disk1").iterdir()] == []
+
+
+@pytest.mark.slow
+def test_two_processes_evaluate_save_and_export_together(tmp_path):
+    w = np.arange(64 * 8, dtype=np.float32).reshape(64, 8)
+    found = results(tmp_path, launch(tmp_path, ["--simulate", "2x4"], "ways out"))
+    for rank, result in enumerate(found):
+        assert result["sums"] == [w[:rows].sum(1).tolist() for rows in (8, 8, 5, 1)]
+        assert result["position"] == 10 + rank
+        assert "cannot be inverted for w" in result["failures"][0]
+        assert "Cannot write /dev/null/model" in result["failures"][1]
+        assert result["files"] == ["base0.safetensors"]
+    np.testing.assert_array_equal(load_file(tmp_path / "exported/base0.safetensors")["w"], w.T)
+    trainer = zpp.Zero(mesh_of()).trainer(worker.loss_fn, optax.sgd(0.1))
+    with pytest.raises(ValueError, match="for each of 2 processes, and this job has 1"):
+        trainer.restore(tmp_path / "positions", {"w": w}, data=worker.Counter(0))
 
 
 def test_an_exception_ends_the_peer_that_waits_in_a_collective(tmp_path):
@@ -140,12 +153,8 @@ def test_a_job_that_is_killed_while_saving_resumes_anywhere(tmp_path, unbroken):
         params, plain[step] = optax.apply_updates(params, updates), float(loss)
     assert_losses(plain, {step: unbroken[step] for step in plain}, 2e-3)  # It does not quantize.
 
-    handler = signal.getsignal(signal.SIGTERM)
     for mesh, stage in [("3x2", 3), ("2x4", 1), ("1x1", 3)]:
-        own = checkpoints.Checkpoints(
-            shutil.copytree(copy, tmp_path / mesh), {}, np.random.default_rng()
-        )
-        signal.signal(signal.SIGTERM, handler)
+        own = shutil.copytree(copy, tmp_path / mesh)
         assert_losses(worker.train(zpp.Zero(mesh_of(mesh), stage=stage), own), plain, 1e-5)
 
 

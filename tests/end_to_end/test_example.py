@@ -97,10 +97,10 @@ def test_a_preempted_job_saves_and_resumes_where_it_was(tmp_path):
 
     done = run(*TINY, "--width", "64", "--checkpoints", tmp_path / "run")
     assert "error: The checkpoint's width is 32, but this run's is 64" in done.stderr
-    (tmp_path / "ds.json").write_text('{"fp16": {"enabled": true}}')
+    (tmp_path / "ds.json").write_text('{"fp16": {"enabled": true}, "optimizer": {"type": "SGD"}}')
     words = "--batch-size", "8", "--deepspeed_config", tmp_path / "ds.json"
     done = run(*TINY, *words, "--checkpoints", tmp_path / "run")
-    assert "error: The checkpoint has the state of another kind of optimizer" in done.stderr
+    assert re.search("error: opt_state/.* same kind of optimizer", done.stderr)
     assert latest("run") == second
 
 

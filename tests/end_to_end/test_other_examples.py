@@ -7,7 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import huggingface_hub
 import jax
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models
 
 import finetune_gpt2
+import hub
 import zeropp_jax as zpp
 from gpt2 import GPT2
 from helpers import mesh_of, normal
@@ -72,8 +72,7 @@ def test_bad_input_gets_one_line(tiny_gpt2):
 
 
 def test_distilgpt2_knows_english():
-    name = "distilbert/distilgpt2"
-    folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=finetune_gpt2.FILES))
+    folder = hub.folder_of("distilbert/distilgpt2")
     zero = zpp.Zero.plus_plus(mesh_of("2x1"), strict=True)
     model = finetune_gpt2.load(zero, folder, 8)
     tokenizer = Tokenizer.from_file(folder / "tokenizer.json").compile()

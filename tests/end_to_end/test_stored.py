@@ -1,7 +1,6 @@
 """Checkpoints and exports of format version 1 open, and training goes on from them."""
 
 import runpy
-import signal
 import tarfile
 import types
 from pathlib import Path
@@ -16,7 +15,6 @@ from flax import nnx
 from safetensors.numpy import load_file
 
 import zeropp_jax as zpp
-from checkpoints import Checkpoints
 from helpers import assert_close, mesh_of
 from zeropp_jax._cli.main import main
 
@@ -49,14 +47,12 @@ def plain():
 
 
 def test_the_examples_run_resumes(stored, plain):
-    rng, handler = np.random.default_rng(), signal.getsignal(signal.SIGTERM)
-    run = Checkpoints(stored / "run", v1.SETTINGS, rng)
-    signal.signal(signal.SIGTERM, handler)
+    rng, tx = np.random.default_rng(), ZERO.shard_optimizer(v1.ADAMW)
+    trainer = ZERO.trainer(lambda params, batch: 0.0, v1.ADAMW)
+    run = trainer.restore(stored / "run", v1.tree(9), data=rng, settings=v1.SETTINGS)
     assert run.step == v1.STEPS
     assert rng.bit_generator.random_raw() == np.random.PCG64(7).random_raw(6)[-1]
-    params, tx = ZERO.shard_params(v1.tree(9)), ZERO.shard_optimizer(v1.ADAMW)
-    state = run.restore(ZERO.abstract(params), ZERO.abstract(tx.init(params)))
-    run.close()
+    state = run.params, run.opt_state
     assert_close(state, plain[v1.STEPS], 1e-5)
     assert_close(v1.stepped(tx, *state, v1.STEPS + 1), plain[-1], 1e-5)
 

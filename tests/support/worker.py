@@ -37,31 +37,56 @@ def batch(step):
     return np.random.default_rng(step).standard_normal((ROWS, WIDTH), np.float32)
 
 
-def train(zero, checkpoints=None, before_saving=lambda step: None):
-    """The losses by step. It resumes from `checkpoints`, and saves there every other step."""
-    params = zero.init(init, jax.random.key(0))
-    tx = zero.shard_optimizer(OPTIMIZER)
-    state, done = (params, tx.init(params)), checkpoints.step if checkpoints else 0
-    if done:
-        state = checkpoints.restore(*map(zero.abstract, state))
-
-    @jax.jit(donate_argnums=(0, 1), compiler_options=zero.compiler_options)
-    def step(params, opt_state, x):
-        loss, grads = zero.value_and_grad(loss_fn)(params, x)
-        updates, opt_state = tx.update(grads, opt_state, params)
-        return optax.apply_updates(params, updates), opt_state, loss
-
-    losses = {}
-    for i in range(done + 1, STEPS + 1):
+def train(zero, folder=None, before_saving=lambda step: None):
+    """The losses by step. It resumes from `folder`, and saves there every other step."""
+    trainer, params = zero.trainer(loss_fn, OPTIMIZER), zero.init(init, jax.random.key(0))
+    state, losses = trainer.restore(folder, params) if folder else trainer.init(params), {}
+    for i in range(state.step + 1, STEPS + 1):
         rows = np.split(batch(i), jax.process_count())[jax.process_index()]
-        *state, loss = step(*state, zero.shard_batch(rows))
-        losses[i] = float(loss)
-        if checkpoints and i in (2, 4):
+        state, metrics = trainer.step(state, rows)
+        losses[i] = float(metrics["loss"])
+        if folder and i in (2, 4):
             before_saving(i)
-            checkpoints.save(i, *state)
-    if checkpoints:
-        checkpoints.close()
+            trainer.save(folder, state)
     return losses
+
+
+class Counter:
+    """Data with a position of each process's own."""
+
+    def __init__(self, at):
+        self.at = at
+
+    def get_state(self):
+        return str(self.at).encode()
+
+    def set_state(self, state):
+        self.at = int(state.decode())
+
+
+def ways_out(zero):
+    """Evaluates uneven batches, saves each process's position, and exports."""
+    rank, w = jax.process_index(), np.arange(64 * 8, dtype=np.float32).reshape(64, 8)
+    trainer = zero.trainer(lambda p, x: (x @ p["w"]).sum(1), optax.sgd(0.1))
+    state, data, rows = trainer.init({"w": w}), Counter(None), np.eye(64, dtype=np.float32)
+    whole = jax.jit(lambda x: x, out_shardings=jax.NamedSharding(zero.mesh, jax.P()))
+    sums = [
+        np.asarray(whole(trainer.evaluate(state, np.split(rows[:total], [first])[rank]))).tolist()
+        for first, total in [(4, 8), (3, 8), (2, 5), (1, 1)]
+    ]
+    trainer.save("positions", state, data=Counter(10 + rank))
+    trainer.restore("positions", state, data=data)
+    save_file({"w": 0 * w.T}, base := f"base{rank}.safetensors")
+
+    def export(folder, convert):
+        source = lambda _: ("w", convert)  # noqa: E731
+        return refused(
+            lambda: zero.save_safetensors(folder, state.params, base=base, source=source)
+        )
+
+    failures = export("doubled", lambda x: 2 * x.T), export("/dev/null/model", np.transpose)
+    export("exported", np.transpose)
+    return dict(sums=sums, position=data.at, failures=failures, files=os.listdir("exported"))
 
 
 def differences(zero):
@@ -159,6 +184,8 @@ def main(task):
         result = placement(zero) | {"ZeRO++": train(zero), "ZeRO-3": train(zpp.Zero(zero.mesh))}
     elif task == "differences":
         result = differences(zero)
+    elif task == "ways out":
+        result = ways_out(zero)
     elif task == "vanish":
         for i in range(10**4):
             if i == 20 and jax.process_index() == 1:
@@ -170,10 +197,8 @@ def main(task):
             raise RuntimeError("out of data")
         result = train(zero)
     else:
-        from checkpoints import Checkpoints
-
         hooks = [die_before_committing] if task == "die" else []
-        result = train(zero, Checkpoints("checkpoints", {}, np.random.default_rng()), *hooks)
+        result = train(zero, "checkpoints", *hooks)
     with open(f"result{jax.process_index()}.json", "w") as file:
         json.dump(result, file)
 

@@ -82,5 +82,5 @@ def _load(tensors: Tensors, source: Source, sharding: NamedSharding) -> jax.Arra
                     f"The tensor {part.names[0]} is {values.dtype}, and its leaf's {dtype} cannot "
                     "hold it: change the leaf's dtype, or convert the tensor in source=."
                 )
-            shards[key][*map(range.index, layers, part.at), ...] = cast
+            shards[key][tuple(map(range.index, layers, part.at))] = cast
     return jax.make_array_from_callback(shape, sharding, lambda index: shards[str(index)], dtype)

@@ -102,7 +102,7 @@ def _default_answers(leaves: Sequence[Entry], tensors: Tensors) -> Callable[[Ent
         scales = f"{name.removesuffix('codes')}scales"
         is_int8 = name.endswith("/codes") and scales in tensors.stored
         if is_int8 and not leaf.path.endswith("codes") and leaf.array.dtype != np.int8:
-            return (name, scales), lambda *x: Int8Weight(*x, dtype=np.float32).dequantize()
+            return (name, scales), lambda x, y: Int8Weight(x, y, np.float32).dequantize()
         return name
 
     return answer

@@ -64,7 +64,7 @@ class Tensors:
         x, dtype = self.stored[name], self.dtype(name)
         if not math.prod(x.shape):
             return np.empty(x.shape, dtype)[index]
-        return np.array(np.memmap(x.file, dtype, "r", x.offset, x.shape)[*index, ...])
+        return np.array(np.memmap(x.file, dtype, "r", x.offset, x.shape)[index or ...])
 
 
 def _entries(path: Path) -> list[Path]:

@@ -1,6 +1,7 @@
 """A folder of plain Orbax checkpoints, each with the items `params`, `opt_state` and `run`."""
 
 import json
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,6 +36,9 @@ class Writer:
         )
         self.keep = keep
         self._manager = ocp.CheckpointManager(shared_folder(folder), options=options)
+        # A script may end during a save. `atexit` would be too late: Orbax's threads need an
+        # executor, which Python shuts down through this earlier hook.
+        threading._register_atexit(self._manager.wait_until_finished)  # type: ignore[attr-defined]
 
     def check_is_new(self, state: TrainState) -> None:
         latest = self._manager.latest_step()

@@ -192,7 +192,7 @@ class Step:
         leaves[at], norm, finite = run_automatically(
             self.plan.mesh_info, measure, lambda _: specs, loss, leaves
         )
-        return structure.unflatten(leaves), norm, finite
+        return jax.tree.unflatten(structure, leaves), norm, finite
 
     def _kept(self, found: Gradient, old: linen.Collections) -> linen.Collections:
         """Returns the new collections, or the old if they or the loss are not finite."""
@@ -202,7 +202,8 @@ class Step:
 
     def _choose(self, path: str, wanted: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
         spec = self.plan.layout(path, old).spec
-        return jnp.where(wanted, *(constrained(self.plan.mesh_info, x, spec) for x in (new, old)))
+        new, old = (constrained(self.plan.mesh_info, x, spec) for x in (new, old))
+        return jnp.where(wanted, new, old)
 
 
 def make_step(

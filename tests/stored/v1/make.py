@@ -20,7 +20,6 @@ import orbax.checkpoint as ocp
 from flax import nnx
 
 import zeropp_jax as zpp
-from checkpoints import Checkpoints
 from zeropp_jax._cli.main import main
 
 STEPS, RATE, DECAY, BETAS, EPS = 2, 0.01, 0.1, [0.9, 0.99], 1e-6
@@ -103,6 +102,8 @@ def write(scratch, out):
     zero = zpp.Zero(zpp.make_mesh(local_size=2, devices=jax.devices()[:4]), min_shard_size=64)
     rng = np.random.default_rng(7)
     rng.bit_generator.advance(5)
+    from checkpoints import Checkpoints  # That commit's.
+
     run = Checkpoints(scratch / "run", SETTINGS, rng)
     run.save(STEPS, *trained(zero, zero.shard_optimizer(ADAMW)))
     run.close()
