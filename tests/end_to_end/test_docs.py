@@ -32,7 +32,6 @@ def run_page(name):
 @pytest.mark.parametrize(
     "page",
     [
-        "README.md",
         "docs/usage.md",
         "docs/differences.md",
         "docs/deepspeed.md",
@@ -44,6 +43,19 @@ def test_a_pages_model_trains(page):
     variables = run_page(page)
     loss_fn, params, batch = (variables[name] for name in ("loss_fn", "params", "batch"))
     assert 0 < loss_fn(params, batch) < variables["loss"]  # The last step lowered its own loss.
+
+
+def test_the_readmes_model_trains():
+    page = run_page("README.md")
+    assert 0 < page["loss_fn"](page["state"].params, page["batch"]) < page["metrics"]["loss"]
+
+
+@pytest.mark.slow
+def test_the_trainers_page_trains_and_lists_the_metrics():
+    page = run_page("docs/trainer.md")
+    assert 0 < page["loss_fn"](page["state"].params, page["batch"])[0] < page["metrics"]["loss"]
+    listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/trainer.md").read_text("utf-8"), re.M)
+    assert set(listed) == {*page["metrics"], "loss_scale"}
 
 
 def test_the_micro_batch_page_gives_the_whole_batchs_mean():
@@ -107,6 +119,7 @@ def test_the_checkpoint_page_restores_under_another_plan(tmp_path, monkeypatch):
     variables = run_page("docs/checkpoints.md")
     restored = variables["restored"].params["w"]
     np.testing.assert_array_equal(restored, variables["params"]["w"])
+    assert sorted(x.name for x in (tmp_path / "run").iterdir()) == ["4", "5"]
     assert restored.sharding.mesh == variables["other"].mesh
 
 
@@ -156,7 +169,7 @@ def members(x):
 
 
 CLASSES = [x for x in map(functools.partial(getattr, zpp), zpp.__all__) if inspect.isclass(x)]
-OWNERS = [x for x in CLASSES if not issubclass(x, Exception)]
+OWNERS = [x for x in CLASSES if not issubclass(x, BaseException)]
 OWNERS += [zpp.collectives, pallas_kernels, pallas_kernels.Quantized]
 
 
