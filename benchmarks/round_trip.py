@@ -49,7 +49,7 @@ def compare(args: argparse.Namespace, scratch: Path) -> list[bool]:
     np.savez(scratch / "rows.npz", tokens=rows.tokens, mask=rows.mask)
 
     def by_transformers(folder: Path) -> dict[str, np.ndarray]:
-        command = [args.python, WORKER, folder, scratch / "rows.npz", scratch / "result.npz"]
+        command = [args.python, "-I", WORKER, folder, scratch / "rows.npz", scratch / "result.npz"]
         subprocess.run(command, check=True)
         return dict(np.load(scratch / "result.npz"))
 
