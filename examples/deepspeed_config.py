@@ -2,6 +2,8 @@
 
 import argparse
 import functools
+import re
+import shlex
 from typing import Any
 
 import jax
@@ -43,7 +45,8 @@ def load(
         config = read()
     except ValueError as error:
         if "there is no optimizer" not in str(error):
-            raise
+            flag = lambda key: f"pass --ignore {shlex.quote(key[1])}"  # noqa: E731
+            raise ValueError(re.sub(r'list "(.*?)" in ignore', flag, str(error))) from None
         scheduled = "a function of the schedule" in str(error)
         return read(optimizer=optax.adamw if scheduled else optax.adamw(schedule))
     return config if config.optimizer else read(optimizer=optax.adamw(schedule))

@@ -145,11 +145,46 @@ def test_filters(capfd, options, want):
         ("--simulate 2x0", "as in 2x4"),
         ("--env_file nowhere", "cannot read the env file nowhere"),
         ("--env_file hosts", "hosts, line 1: it is not of the form NAME=value"),
+        ("--launcher OpenMPI", "'OpenMPI' is not supported: .* with mpirun"),
+        ("--launcher=slurm", "srun --ntasks-per-node=1"),
+        ("--launcher_args=-x", "with --ssh_args"),
+        ("--autotuning tune", "zeropp estimate"),
+        ("--elastic_training", "use --max_restarts"),
+        ("--min_elastic_nodes 1", "use --max_restarts"),
+        ("--venv_script env.sh", "--env_file"),
+        ("--save_pid", "signal the launcher"),
+        ("--nproc_per_node 8", "use --num_gpus"),
+        ("--bind_core_list 3-1", "not a list of cores"),
+        ("--module --no_python", "exclude each other"),
+        ("--max_restarts -1", "'-1' is not a whole number"),
+        ("-H hosts --no_ssh --node_rank 0 --max_restarts 1", "drop --no_ssh"),
         ("--hostfiles=hosts", "unrecognized arguments: --hostfiles"),
     ],
 )
 def test_bad_options_get_one_line(capfd, options, message):
     assert re.search(message, refusal(capfd, "launch", "--dry-run", *options.split(), "train.py"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--num_gpus=-1 --num_nodes -1 --exclude= --master_addr= --enable_each_rank_log None",
+        "--force_multi --no_local_rank --no_ssh_check --bind_cores_to_rank -q --log_level info",
+        "--launcher PDSH --launcher_args= --autotuning= --max_elastic_nodes -1",
+        "--num_gpu 4 --num_node=3 --bind_core_list 0",
+    ],
+)
+def test_deepspeeds_options_that_do_not_matter_here(capfd, options):
+    got, want = (dry_run(capfd, "-H", "hosts", *x.split()) for x in (options, ""))
+    for _, variables in (*got.values(), *want.values()):
+        del variables["ZEROPP_JOB"]
+    assert got == want
+
+
+@pytest.mark.parametrize("name", ["", os.devnull])
+def test_an_empty_hostfile_name_is_this_node(tmp_path, capfd, name):
+    (tmp_path / "default").write_text(HOSTFILE)
+    assert slots(capfd, f"--hostfile={name}") == {"localhost": ""}
 
 
 def test_there_must_be_something_to_run(capfd):
@@ -176,6 +211,9 @@ def test_without_a_hostfile_filters_choose_among_the_local_gpus(tmp_path, capfd,
     assert slots(capfd, "--exclude", "localhost:1") == {"localhost": "0,2"}
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "6,7")
     assert "has 2 slots" in refusal(capfd, "launch", "--num_gpus", "3", "train.py")
+    monkeypatch.setenv("PATH", os.defpath)
+    (tmp_path / ".deepspeed_env").write_text("CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES,1,2")
+    assert "has 4 slots" in refusal(capfd, "launch", "--num_gpus", "5", "train.py")
 
 
 def test_the_coordinator_is_what_the_first_alias_stands_for(tmp_path, capfd):
@@ -199,21 +237,6 @@ def test_no_ssh_starts_one_rank_here(capfd):
         ((name, (shell, variables)),) = plan.items()
         assert (name, shell) == (label, ["sh"])
         assert [variables[x] for x in ("RANK", "WORLD_SIZE", "MASTER_ADDR")] == ["1", size, "a"]
-
-
-def test_the_environment_and_env_files(tmp_path, capfd, monkeypatch):
-    for name in ("JAX_A", "XLA_A", "NCCL_A", "PYTHONA", "SECRET", "MY_JAX_A"):
-        monkeypatch.setenv(name, "shell")
-    (tmp_path / "home/.deepspeed_env").write_text("A=home\nB=home\n\nC=home\nXLA_A=home\n")
-    (tmp_path / ".deepspeed_env").write_text("\ufeff# Here.\r\nB=here\r\nC=here\r\n")
-    (tmp_path / "more").write_text("export C='a # b' # c\nD=--x=1 $y#z  # d\nE=\nF=\"it's\"")
-    (tmp_path / "odd").write_text('G= # g\nH="x" "y"\nI = 1')
-    odd = dry_run(capfd, "--env-file", "odd")["localhost"][1]
-    assert [odd[name] for name in "GHI"] == ["", '"x" "y"', "1"]
-    variables = dry_run(capfd, "-H", "hosts", "--env-file", "more")["b"][1]
-    want = dict(JAX_A="shell", NCCL_A="shell", PYTHONA="shell", XLA_A="home", A="home", B="here")
-    assert variables.items() >= (want | dict(C="a # b", D="--x=1 $y#z", E="", F="it's")).items()
-    assert not {"SECRET", "MY_JAX_A", "PATH"} & set(variables)
 
 
 @pytest.mark.parametrize("command", ["launch", "ssh"])

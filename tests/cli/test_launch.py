@@ -99,7 +99,7 @@ def test_arguments_and_variables_reach_every_host_unchanged(tmp_path, cluster):
     (folder / "my code").mkdir(parents=True)
     (folder / "my code/echo.py").write_text(ECHO)
     (tmp_path / "hosts").rename(folder / "hosts")
-    (folder / ".deepspeed_env").write_text("TOKEN=$a;b\n")
+    (folder / ".deepspeed_env").write_text("TOKEN='$a;b'\n")
     odd = " ".join(AWKWARD)
     options = [*cluster, "--include", "alpha:0,1@beta:1,3", "--master_port", free_port()]
     done = zeropp(folder, "launch", *options, "my code/echo.py", *AWKWARD, JAX_ODD=odd)
@@ -130,6 +130,42 @@ def test_an_env_files_text_arrives_as_utf_8_in_any_locale(tmp_path):
     ascii_only = dict(LC_ALL="C", PYTHONCOERCECLOCALE="0", PYTHONUTF8="0")
     done = zeropp(tmp_path, "launch", "show.py", **ascii_only)
     assert done.stdout == f"[localhost] {'Jürgen'.encode()}\n"
+
+
+def test_a_program_gets_its_cores_its_log_and_the_launchers_signal(tmp_path):
+    core = max(os.sched_getaffinity(0))
+    (tmp_path / "run.sh").write_text(
+        "#!/bin/sh\ntrap 'echo bye >&2; exit 0' TERM\n"
+        'echo "$1" $(grep Cpus_allowed_list /proc/self/status)\nsleep 100 & wait'
+    )
+    (tmp_path / "run.sh").chmod(0o755)
+    options = "--bind_cores_to_rank", "--bind_core_list", core, "--enable_each_rank_log", "logs"
+    words = "launch", "--simulate", "2x1", "--no_python", *options, "./run.sh", "a b"
+    with started(tmp_path, *words) as launcher:
+        wait_for(lambda: (tmp_path / "out").read_text().count("\n") == 2)
+        launcher.terminate()
+        assert ending(launcher) == (143, "stopped by SIGTERM")
+    logs = {x.name: x.read_text() for x in (tmp_path / "logs").iterdir()}
+    assert logs == {f"rank{i}.log": f"a b Cpus_allowed_list: {core}\nbye\n" for i in (0, 1)}
+    assert "cannot run ./none in" in zeropp(tmp_path, "launch", "--no_python", "./none").stderr
+
+
+@pytest.mark.parametrize(
+    ("code", "once"),
+    [
+        ("raise KeyError('k')", ["Traceback"]),
+        ("sys.exit('no data')", ["no data"]),
+        ("sys.exit('no data:\\nnone at all')", ["] none at all"]),
+        (
+            "raise (KeyError, OSError, OSError)[int(os.environ['RANK'])]",
+            ["Traceback", "also failed"],
+        ),
+    ],
+)
+def test_a_cause_is_printed_once(tmp_path, code, once):
+    (tmp_path / "bad.py").write_text(f"import os, sys\n{code}")
+    stderr = zeropp(tmp_path, "launch", "--simulate", "3x1", "bad.py").stderr
+    assert [stderr.count(text) for text in once] == [1] * len(once), stderr
 
 
 def test_no_output_is_lost_or_mixed(tmp_path):

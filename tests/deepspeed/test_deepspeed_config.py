@@ -317,9 +317,6 @@ def test_auto_values_are_filled_in():
 @pytest.mark.parametrize(
     ("content", "key", "feature"),
     [
-        (nested(z__offload_param__device="cpu"), f"{ZERO}.offload_param", "parameter offload"),
-        (nested(z__cpu_offload_param=True), f"{ZERO}.cpu_offload_param", "parameter offload"),
-        (nested(z__offload_optimizer__device="nvme"), f"{ZERO}.offload_optimizer", "NVMe"),
         (nested(z__zeropp_loco_param={}), f"{ZERO}.zeropp_loco_param", "LoCo"),
         (nested(amp__enabled=True), "amp", "Apex"),
         (nested(pipeline__stages=2), "pipeline", "pipeline parallelism"),
@@ -328,7 +325,13 @@ def test_auto_values_are_filled_in():
         (nested(bfloat16__bf16_optimizer_states=True), "bfloat16.bf16_optimizer_states", "16-bit"),
         (nested(optimizer={"params": {"x": 1}, "type": "OneBitAdam"}), "optimizer", "OneBitAdam"),
         (nested(scheduler__type="OneCycle"), "scheduler", "OneCycle"),
-        (nested(our_team=1), "our_team", "not a key"),
+        (nested(sparse_attention__mode="fixed"), "sparse_attention", "sparse attention"),
+        (
+            nested(data_efficiency={"enabled": True, "data_routing": {"enabled": True}}),
+            "data_efficiency",
+            "token dropping",
+        ),
+        (nested(gradient_clip=1), "gradient_clip", "not a key"),
     ],
 )
 def test_what_we_lack_is_refused_unless_it_is_ignored(content, key, feature):
@@ -364,11 +367,14 @@ def test_what_we_lack_is_refused_unless_it_is_ignored(content, key, feature):
         ({TOTAL: 8, ROWS: 2}, f"{TOTAL}=8 must be"),
         ({TOTAL: 8, PARTS: 2}, f"{TOTAL}=8 must be"),
         (nested(fp16__enabled=True, bf16__enabled=True), "both true"),
-        (nested(z__mics_shard_size=64), "mics_shard_size=64 does not suit a mesh of 2 x 4"),
         (nested(z__cpu_offload=True, z__offload_optimizer__device="none"), "contradicts"),
         (nested(scheduler__type="WarmupDecayLR"), "needs scheduler.params.total_num_steps"),
         (nested(scheduler__type="WarmupLR"), "WarmupLR needs optimizer.params.lr"),
-        (dict.fromkeys(map(str, range(10**4)), 1), "There may be more"),
+        (nested(z=dict.fromkeys(map(str, range(10**4)), 1)), "There may be more"),
+        (nested(BF16__enabled=True), "Did you mean bf16?"),
+        (nested(offload_optimizer__device="cpu"), f"Did you mean {ZERO}.offload_optimizer?"),
+        (nested(zero_quantised_weights=True), "zero_quantised_weights is not a key"),
+        (nested(z__gradient_clipping=1), "Did you mean gradient_clipping?"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
@@ -406,6 +412,7 @@ def test_a_bad_argument(content, options, message):
         (nested(z__zero_quantized_gradients=True), "no effect at stage 0"),
         (nested(z__zero_quantized_nontrainable_weights=True), "quantize_frozen"),
         (nested(z__offload_optimizer={"device": "cpu", "ratio": 0.3}), "all of the optimizer's"),
+        (nested(z__stage=3, z__mics_shard_size=64), "does not suit a mesh of 2 x 4 devices"),
     ],
 )
 def test_a_warning_says_what_is_done_otherwise(content, message):
@@ -413,3 +420,45 @@ def test_a_warning_says_what_is_done_otherwise(content, message):
         config = load(content, optimizer=optax.sgd(1))
     assert config.zero.secondary_partition == ("always" in message)
     assert [x.filename for x in caught] == [__file__]
+
+
+@pytest.mark.parametrize(
+    "offload", [{"offload_param": {"device": "nvme"}}, {"cpu_offload_param": 1}]
+)
+def test_what_changes_only_memory_or_speed_loads_with_one_warning(offload):
+    zero = {"stage": 3, "offload_optimizer": {"device": "nvme", "nvme_path": "/fast"}} | offload
+    content = nested(
+        autotuning__enabled=True, compile__deepcompile=True, hybrid_engine__enabled=True
+    )
+    content |= {ZERO: zero, "_comment": "Ours.", "comment": "", "log": {"every": 5}, "seed": 1}
+    with pytest.warns(UserWarning, match="passed over: _comment, comment, log, seed.") as caught:
+        config = load(content, optimizer=optax.adam(1))
+    [lines] = [str(x.message).splitlines() for x in caught]
+    for word in "autotuning", "compile", "hybrid_engine", "stay sharded", "goes to host memory":
+        assert sum(word in line for line in lines) == 1
+    assert config.zero == skipping(mesh_of(), min_shard_size=10**5)
+    state = config.optimizer.init(config.zero.shard_params(np.ones(8, np.float32)))
+    assert optax.tree.get(state, "mu").sharding.memory_kind == "pinned_host"
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "content",
+    [
+        nested(steps_per_print=float("inf")),
+        nested(steps_per_print="inf"),
+        nested(z={"stage": 2, "offload_param": {"device": "cpu"}, "cpu_offload_param": True}),
+        nested(
+            z={"stage": 2, "overlap_comm": "true", "sub_group_size": "1e9", "reduce_scatter": 0}
+        ),
+        nested(fp16={"enabled": "false", "opt_level": "O2"}),
+        nested(autotuning={"enabled": False, "fast": True}, compile={"deepcompile": False}),
+        nested(pipeline={"stages": "auto", "partition": "best"}, sparse_attention={}),
+        nested(data_efficiency={"enabled": True, "data_sampling": {"enabled": False}}),
+        nested(weight_quantization={"enabled": False, "bits": 8}),
+    ],
+)
+def test_what_does_nothing_loads_in_silence(tmp_path, content):
+    (tmp_path / "ds.json").write_text(json.dumps(nested(z__stage=2) | content | {PARTS: 2}))
+    for source in tmp_path / "ds.json", nested(z__stage=2) | content | {PARTS: 2}:
+        assert load(source) == load(nested(z__stage=2) | {PARTS: 2})

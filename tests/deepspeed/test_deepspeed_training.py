@@ -16,6 +16,7 @@ from regression_task import batch_of, first_params
 
 import zeropp_jax as zpp
 from helpers import assert_close, mesh_of, normal, own_mesh
+from training import losses_of, trained
 
 RUNS = json.loads(Path(__file__).with_name("deepspeed_runs.json").read_text())
 
@@ -57,6 +58,31 @@ def test_deepspeeds_rates_and_losses(name, keys):
     np.testing.assert_allclose(train(config)[0], run["losses"], rtol=2e-5)
     report = config.zero.report(loss_fn, first_params(), batch_of(0))
     assert {"small" in leaf.note for leaf in report.leaves} == {not keys}
+
+
+def test_a_configs_trainer_has_deepspeeds_losses_and_minds_its_batch():
+    run = RUNS["adamw-cosine"]
+    config = zpp.load_deepspeed_config(run["config"], mesh_of("2x2"))
+    trainer = config.trainer(loss_fn)
+    state, history = trained(trainer, trainer.init(first_params()), map(batch_of, range(20)))
+    np.testing.assert_allclose(losses_of(history), run["losses"], rtol=2e-5)
+    with pytest.warns(UserWarning, match="batch has 32 rows, but this one has 16"):
+        trainer.step(state, batch_of(0)[:16])
+
+
+def test_a_configs_trainer_has_its_micro_batches_precision_and_offload():
+    content = {
+        "fp16": {"enabled": True, "initial_scale_power": 3},
+        "gradient_accumulation_steps": 2,
+    }
+    content["zero_optimization"] = {"stage": 2, "cpu_offload": True}
+    config = zpp.load_deepspeed_config(content, mesh_of("2x2"), optimizer=optax.adam(1e-3))
+    trainer = config.trainer(loss_fn)
+    state = trainer.init(first_params())
+    assert (state.opt_state.loss_scale, trainer.report(state, batch_of(0)).microbatches) == (8, 2)
+    assert optax.tree.get(state.opt_state, "mu")["w1"].sharding.memory_kind == "pinned_host"
+    with pytest.raises(ValueError, match="has no optimizer: pass one"):
+        zpp.load_deepspeed_config({}, mesh_of()).trainer(loss_fn)
 
 
 @pytest.mark.parametrize(

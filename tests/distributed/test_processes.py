@@ -158,6 +158,21 @@ def test_a_job_that_is_killed_while_saving_resumes_anywhere(tmp_path, unbroken):
         assert_losses(worker.train(zpp.Zero(mesh_of(mesh), stage=stage), own), plain, 1e-5)
 
 
+@pytest.mark.slow
+def test_a_job_that_loses_a_worker_in_a_step_and_in_a_save_finishes(tmp_path, cluster, unbroken):
+    if on_loopback():
+        pytest.skip("the host name is not on loopback, and sshd's processes would use it")
+    options = [*cluster, "--master_port", free_port(), "--max_restarts", 2]
+    done = launch(tmp_path, options, "unlucky")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("beta failed first: exit status 137") == 2
+    attempts, steps, losses = np.loadtxt(tmp_path / "losses1").T
+    assert attempts.tolist() == [0, 0, 0, 1, 1, 2, 2, 2, 2]
+    assert steps.tolist() == [1, 2, 3, 3, 4, 3, 4, 5, 6]
+    np.testing.assert_allclose(losses, [unbroken[step] for step in steps], rtol=1e-6)
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["4", "6"]
+
+
 def test_a_shared_folder_alone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert zpp.shared_folder(Path("a/b")) == str(tmp_path / "a/b")

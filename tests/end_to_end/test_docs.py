@@ -34,7 +34,6 @@ def run_page(name):
     [
         "docs/usage.md",
         "docs/differences.md",
-        "docs/deepspeed.md",
         "docs/float16.md",
         "docs/overlap.md",
     ],
@@ -45,8 +44,9 @@ def test_a_pages_model_trains(page):
     assert 0 < loss_fn(params, batch) < variables["loss"]  # The last step lowered its own loss.
 
 
-def test_the_readmes_model_trains():
-    page = run_page("README.md")
+@pytest.mark.parametrize("name", ["README.md", "docs/deepspeed.md"])
+def test_a_pages_trainer_trains(name):
+    page = run_page(name)
     assert 0 < page["loss_fn"](page["state"].params, page["batch"]) < page["metrics"]["loss"]
 
 

@@ -205,14 +205,15 @@ def test_a_config_comes_first_and_sets_the_job(run, tmp_path):
         "optimizer": {"type": "Lion", "params": {"lr": "auto"}},
         "train_batch_size": 128,
         "train_micro_batch_size_per_gpu": 1,
+        "amp": {"enabled": True},
     }
     (tmp_path / "ds.json").write_text(json.dumps(content))
     words = *CLUSTER, "--config", tmp_path / "ds.json", "--json"
-    assert re.fullmatch("zeropp estimate: error: .*parameter offload.*\n", run(*words)[2])
-    _, out, err = run(*words, "--ignore", "zero_optimization.offload_param")
+    assert re.fullmatch("zeropp estimate: error: .*Apex.* pass --ignore amp.\n", run(*words)[2])
+    _, out, err = run(*words, "--ignore", "amp")
     result = json.loads(out)
     first = result["plans"][0]
-    assert re.fullmatch("zeropp estimate: warning: .* assumes bfloat16.\n", err)
+    assert re.fullmatch("zeropp estimate: warning: .*stay sharded.* assumes bfloat16.\n", err, re.S)
     assert (result["microbatches"], first["recipe"], first["replicas"]) == (2, "config", 2)
     assert first["state_bytes"] == first["host_bytes"] == pytest.approx(4 * 70e9 / 32)
 

@@ -1,9 +1,12 @@
 """A small training job, for the tests to launch and to repeat in their own process."""
 
+import glob
 import json
 import os
 import signal
 import sys
+import threading
+import time
 import zlib
 
 import jax
@@ -176,6 +179,39 @@ def die_before_committing(step):
         sys.addaudithook(hook)
 
 
+def unlucky(zero):
+    """Rank 1 dies inside step 4 of the first attempt, and inside step 4's save of the second."""
+    attempt, rank = int(os.environ["ZEROPP_RESTART_COUNT"]), jax.process_index()
+
+    def die_at(step):
+        if (attempt, rank, step) == (0, 1, 4):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def loss(params, x, step):
+        jax.debug.callback(die_at, step)
+        return loss_fn(params, x)
+
+    trainer, data = zero.trainer(loss, OPTIMIZER), Counter(1)
+    state = trainer.restore("checkpoints", zero.init(init, jax.random.key(0)), data=data)
+    while state.step < STEPS:
+        rows = np.split(batch(data.at), jax.process_count())[rank]
+        state, metrics = trainer.step(state, rows, state.step + 1)
+        data.at += 1
+        with open(f"losses{rank}", "a") as file:
+            print(attempt, state.step, float(metrics["loss"]), file=file)
+        if (attempt, rank, state.step) == (1, 1, 4):
+            threading.Thread(target=die_once_written, args=(state.step,), daemon=True).start()
+        if state.step % 2 == 0:
+            trainer.save("checkpoints", state, data=data)
+
+
+def die_once_written(step):
+    """SIGKILL as soon as this process has begun to write its shards of a checkpoint."""
+    while not glob.glob(f"checkpoints/{step}.orbax*/*/ocdbt.process_{jax.process_index()}"):
+        time.sleep(0.001)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def main(task):
     zpp.initialize()
     zpp.initialize()
@@ -186,6 +222,8 @@ def main(task):
         result = differences(zero)
     elif task == "ways out":
         result = ways_out(zero)
+    elif task == "unlucky":
+        result = unlucky(zero)
     elif task == "vanish":
         for i in range(10**4):
             if i == 20 and jax.process_index() == 1:

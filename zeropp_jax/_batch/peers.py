@@ -255,7 +255,8 @@ def _abort(message: str) -> NoReturn:
     An exception would not do: the main thread may be waiting in a collective, or about to save.
     """
     with contextlib.suppress(OSError):
-        os.write(2, f"zeropp_jax: error: {message}\n".encode())
+        if not env.abort_listeners:
+            os.write(2, f"zeropp_jax: error: {message}\n".encode())
         for listener in env.abort_listeners:
             listener(message)
     with contextlib.suppress(OSError, ValueError):

@@ -47,6 +47,11 @@ def whole_number(least: int, most: float = math.inf) -> Callable[[str], int]:
 port = whole_number(1, 2**16 - 1)
 
 
+def limit(text: str) -> int | None:
+    """Parses a number of hosts or slots. As in DeepSpeed, -1 stands for all."""
+    return None if text == "-1" else whole_number(1)(text)
+
+
 def rest(words: list[str], what: str) -> list[str]:
     """Returns the words after the options, without a leading `--`. `what` names them in errors."""
     words = words[1:] if words[:1] == ["--"] else words

@@ -13,9 +13,9 @@ from zeropp_jax._deepspeed import optimizers, plans, schedules
 from zeropp_jax._deepspeed.keys import PRECISIONS, ZERO
 from zeropp_jax._deepspeed.reading import Source
 from zeropp_jax._deepspeed.settings import Settings
-from zeropp_jax._errors import warn
 from zeropp_jax._optim import loss_scale as scaling
 from zeropp_jax._sharding.mesh_info import MeshInfo
+from zeropp_jax._trainer.trainer import Trainer
 from zeropp_jax._zero import AXES, Zero
 
 
@@ -40,6 +40,22 @@ class DeepSpeedConfig:
     batch_size: int | None
     _scales: bool = dataclasses.field(repr=False)
 
+    def trainer(self, loss_fn: Callable[..., Any], **options: Any) -> Trainer:
+        """Returns `zero.trainer` with the config's optimizer, micro-batches and precision.
+
+        `options` are that method's, and win over the config. The trainer warns if a step's batch
+        does not have `batch_size` rows.
+        """
+        if self.optimizer is None:
+            raise ValueError(
+                "The config has no optimizer: pass one to load_deepspeed_config, as in "
+                "optimizer=optax.adamw(3e-4)."
+            )
+        options = {"microbatches": self.microbatches} | options
+        trainer = self.zero.trainer(loss_fn, self.optimizer, **options)
+        trainer._batch_size = self.batch_size
+        return trainer
+
     def loss_scale(self, opt_state: optax.OptState) -> jax.Array | None:
         """Returns the value for `loss_scale=`, so that one step serves every config.
 
@@ -58,7 +74,9 @@ def load_deepspeed_config(
     trainable: Any = None,
     **options: Any,
 ) -> DeepSpeedConfig:
-    """Reads a `ds_config.json`. Every key is used, known to be harmless, or refused by name.
+    """Reads a `ds_config.json`. It is refused only for what would change the results, by name.
+
+    One warning lists what is done otherwise than it says, such as parameter offload.
 
     Args:
       path_or_dict: A JSON or Hjson file, or its content.
@@ -98,6 +116,7 @@ def load_deepspeed_config(
     else:
         tx = optimizers.clipped_and_scaled(settings, tx, scales=scales)
         tx = zero.shard_optimizer(tx, trainable=trainable, offload=offload)
+    settings.announce()
     return DeepSpeedConfig(
         zero=zero,
         optimizer=tx,
@@ -121,13 +140,14 @@ def _plan(settings: Settings, mesh: Mesh, options: dict[str, Any]) -> Zero:
     shape = plans.mics_shape(settings, mesh_info.nodes, mesh_info.local_size)
     made = plans.plan_options(settings, shape[2])
     if mesh_info.replica is None and shape[0] > 1:
-        if options.get("data_axis") is not None:
-            settings.fail(
-                f"{ZERO}.mics_shard_size needs a mesh axis for the copies, and data_axis has none: "
-                "add one and name it as replica_axis, or use make_mesh()."
+        if options.get("data_axis") is None:
+            mesh, axes = _with_replicas(mesh_info, shape)
+            options = options | axes
+        else:
+            settings.remark(
+                f"{ZERO}.mics_shard_size needs a mesh axis for the copies, and data_axis has none, "
+                "so the state is sharded over all devices. Name one as replica_axis to change that."
             )
-        mesh, axes = _with_replicas(mesh_info, shape)
-        options = options | axes
     elif settings[f"{ZERO}.mics_shard_size"] > 0 and shape[0] != mesh_info.replicas:
         settings.fail(
             f"{ZERO}.mics_shard_size makes {shape[0]} copies of the state, but "
@@ -190,5 +210,5 @@ def _optimizer(settings: Settings, own: Any) -> tuple[Any, optax.Schedule | None
             'schedule, such as optimizer=optax.adamw, or list "scheduler" in ignore.'
         )
     if kind:
-        warn(f"optimizer= takes the place of the config's {kind}.")
+        settings.remark(f"optimizer= takes the place of the config's {kind}.")
     return tx, rate

@@ -9,7 +9,6 @@ from zeropp_jax._deepspeed import plans
 from zeropp_jax._deepspeed.keys import BATCH, PRECISIONS
 from zeropp_jax._deepspeed.reading import Source
 from zeropp_jax._deepspeed.settings import Settings
-from zeropp_jax._errors import warn
 from zeropp_jax._plan import Plan
 from zeropp_jax._report.estimate import Job, abstract_plan
 
@@ -51,7 +50,8 @@ def read_plan(
         if name.startswith(planned) and (needed or "hpz" in name)
     ]
     if assumed:
-        warn(f'Where the config says "auto", this assumes {", ".join(assumed)}.')
+        settings.remark(f'Where the config says "auto", this assumes {", ".join(assumed)}.')
+    settings.announce()
     plan = abstract_plan(*shape, compute_dtype=dtype, **options)
     return plan, dataclasses.replace(
         job, microbatches=microbatches, moments=moments, offload=offload

@@ -1,4 +1,4 @@
-"""Every key of a config, by its dotted name: used, harmless, or refused when it is active.
+"""Every key of a config by its dotted name: used, harmless, or if it is on, warned of or refused.
 
 A name that ends in `*` stands for the other keys of its section, which then go unchecked.
 """
@@ -15,6 +15,7 @@ from zeropp_jax._deepspeed.values import (
     Key,
     flag,
     harmless,
+    not_followed,
     number,
     one_of,
     refused,
@@ -28,7 +29,6 @@ PRECISIONS = "bf16.enabled", "fp16.enabled"
 
 _FLAG, _SIZE, _DEVICE = flag(None, optional=True), size(), one_of("none cpu nvme", "none")
 _MASTERS = refused(_FLAG, "16-bit master weights or optimizer state")
-_PARAMETER_OFFLOAD = "parameter offload"
 
 
 def _all(names: str, key: Key) -> dict[str, Key]:
@@ -52,6 +52,15 @@ def _present(lacking: str) -> Key:
 
 def _has_enabled(x: Any) -> bool:
     return isinstance(x, Mapping) and (x.get("enabled") or any(map(_has_enabled, x.values())))
+
+
+def _is_on(section: Mapping[str, Any]) -> bool:
+    """Tells whether a section has settings, and does not say that they are off."""
+    return bool(section.get("enabled", any(section.values())))
+
+
+def _has_stages(section: Mapping[str, Any]) -> bool:
+    return section.get("stages", "auto") not in ("auto", 0, 1, None)
 
 
 def _parallelism(kind: str) -> Key:
@@ -124,14 +133,12 @@ _ZERO = {
     **_under("offload_optimizer", _OFFLOAD),
     **_under("offload_optimizer", _all("pipeline pipeline_read pipeline_write", _FLAG)),
     **_under("offload_optimizer", _all("fast_init super_offload", _FLAG)),
-    "offload_optimizer.device": Key(
-        _DEVICE.wanted, _DEVICE.parse, "none", lacking="NVMe offload", asks=lambda x: x == "nvme"
-    ),
+    "offload_optimizer.device": _DEVICE,
     "offload_optimizer.ratio": number(1.0, high=1),
     "offload_optimizer.cpuadam_cores_perc": harmless(number()),
     **_under("offload_param", _OFFLOAD | _all("buffer_size max_in_cpu", _SIZE)),
-    "offload_param.device": refused(_DEVICE, _PARAMETER_OFFLOAD, lambda x: x != "none"),
-    "cpu_offload_param": refused(_FLAG, _PARAMETER_OFFLOAD),
+    "offload_param.device": harmless(_DEVICE),
+    "cpu_offload_param": _FLAG,
     "zeropp_loco_param": _present("LoCo's error feedback"),
     "zenflow": _present("ZenFlow's delayed updates"),
     "reflow": _present("Reflow"),
@@ -174,13 +181,25 @@ KEYS: dict[str, Key] = {
         "use_data_before_expert_parallelism deterministic_mode",
         _FLAG,
     ),
-    **_all("steps_per_print vocabulary_size allgather_size gradient_predivide_factor", _SIZE),
+    **_all("vocabulary_size allgather_size gradient_predivide_factor", _SIZE),
     **_all("data_types.grad_accum_dtype seq_parallel_communication_data_type", harmless(DTYPE)),
-    "log_level": ANYTHING,
+    **_all("log_level steps_per_print fp16.opt_level", ANYTHING),
     **_all(
         "activation_checkpointing checkpoint comms_logger tensorboard wandb csv_monitor comet "
-        "flops_profiler timers aio nebula datastates compile",
+        "flops_profiler timers aio nebula datastates",
         harmless(OBJECT),
+    ),
+    # These change only memory or speed.
+    "autotuning": not_followed(
+        OBJECT, "nothing is tuned, and zeropp estimate compares plans", lambda x: x.get("enabled")
+    ),
+    "compile": not_followed(
+        OBJECT,
+        "XLA compiles the step in its own way",
+        lambda x: x.get("enabled") or x.get("deepcompile"),
+    ),
+    "hybrid_engine": not_followed(
+        OBJECT, "there are no kernels for generation", lambda x: x.get("enabled")
     ),
     # Refused.
     **_all("fp16.fp16_master_weights_and_grads bf16.bf16_master_weights_and_grads", _MASTERS),
@@ -192,18 +211,20 @@ KEYS: dict[str, Key] = {
     "gradient_allreduce_op": refused(one_of("mean sum"), "summed gradients", lambda x: x == "sum"),
     **_switched("amp", "Apex's mixed precision"),
     **_switched("torch_autocast", "PyTorch's autocast"),
-    **_switched("autotuning", "autotuning"),
     **_switched("curriculum_learning", "curriculum learning"),
-    **_switched("data_efficiency", "curriculum learning and token dropping"),
+    "data_efficiency": refused(
+        OBJECT,
+        "curriculum learning and token dropping",
+        lambda x: x.get("enabled") and any(map(_has_enabled, x.values())),
+    ),
     **_switched("eigenvalue", "quantization-aware training"),
     **_switched("quantize_training", "quantization-aware training"),
     **_switched("elasticity", "elastic batch sizes"),
-    **_switched("hybrid_engine", "the hybrid engine"),
     **_switched("progressive_layer_drop", "layer dropping"),
     "compression_training": refused(OBJECT, "model compression", _has_enabled),
-    **_all("weight_quantization quantization", refused(OBJECT, "DeepSpeed's quantized models")),
-    "sparse_attention": _present("sparse attention"),
-    "pipeline": refused(OBJECT, "pipeline parallelism"),
+    **_all("weight_quantization quantization", refused(OBJECT, "quantized models", _is_on)),
+    "sparse_attention": refused(OBJECT, "sparse attention", _is_on),
+    "pipeline": refused(OBJECT, "pipeline parallelism", _has_stages),
     "sequence_parallel_size": _parallelism("sequence"),
     **_under("tensor_parallel", _all("autotp_size tp_size tp.tp_size", _parallelism("tensor"))),
     **_all("tensor_parallel.* tensor_parallel.tp.*", ANYTHING),

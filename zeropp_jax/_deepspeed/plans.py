@@ -6,11 +6,10 @@ import jax.numpy as jnp
 
 from zeropp_jax._deepspeed.keys import BATCH, PRECISIONS, ZERO
 from zeropp_jax._deepspeed.settings import Settings
-from zeropp_jax._errors import warn
 
 
 def plan_options(settings: Settings, local_size: int) -> dict[str, Any]:
-    """Returns arguments for `Zero`, and warns where they differ from what the config asks for."""
+    """Returns arguments for `Zero`, and remarks on where they differ from the config."""
     stage, group = settings[f"{ZERO}.stage"], settings[f"{ZERO}.zero_hpz_partition_size"]
     options = dict(
         stage=stage,
@@ -22,19 +21,27 @@ def plan_options(settings: Settings, local_size: int) -> dict[str, Any]:
     for name in ("quantized_weights", "quantized_gradients"):
         options[name] = settings[f"{ZERO}.zero_{name}"] and stage > 0
         if settings[f"{ZERO}.zero_{name}"] and stage == 0:
-            warn(f"{ZERO}.zero_{name} has no effect at stage 0, which quantizes nothing.")
+            settings.remark(
+                f"{ZERO}.zero_{name} has no effect at stage 0, which quantizes nothing."
+            )
     if group > 1 and stage < 3:
-        warn(
+        settings.remark(
             f"{ZERO}.zero_hpz_partition_size={group} has no effect at stage {stage}, where every "
             "device holds the whole weights."
         )
     elif group > 1 and group != local_size:
-        warn(
+        settings.remark(
             f"{ZERO}.zero_hpz_partition_size={group}, but the secondary partition is always a "
             f"node, here of {local_size} devices. That changes memory and traffic, not results."
         )
+    device, old = f"{ZERO}.offload_param.device", f"{ZERO}.cpu_offload_param"
+    if stage == 3 and (settings[device] != "none" or settings[old]):  # Else it does nothing.
+        settings.remark(
+            f"{old if settings[old] else f'{ZERO}.offload_param'} is on, but the parameters stay "
+            "sharded on the devices. That takes more of their memory, and does not change results."
+        )
     if settings[f"{ZERO}.zero_quantized_nontrainable_weights"]:
-        warn(
+        settings.remark(
             f"{ZERO}.zero_quantized_nontrainable_weights needs one more line to take effect: "
             "params = config.zero.quantize_frozen(params, trainable)."
         )
@@ -51,11 +58,18 @@ def _compute_dtype(settings: Settings) -> Any:
 def offloads(settings: Settings) -> bool:
     """Returns whether the config offloads the optimizer's state, in the old or the new spelling."""
     old, new = f"{ZERO}.cpu_offload", f"{ZERO}.offload_optimizer.device"
-    if {old, new} <= settings.given.keys() and settings[old] != (settings[new] == "cpu"):
+    if {old, new} <= settings.given.keys() and settings[old] != (settings[new] != "none"):
         settings.fail(f"{old}={settings[old]} contradicts {new}={settings[new]!r}: keep one.")
-    wanted, ratio = settings[old] or settings[new] == "cpu", f"{ZERO}.offload_optimizer.ratio"
+    wanted, ratio = settings[old] or settings[new] != "none", f"{ZERO}.offload_optimizer.ratio"
+    if settings[new] == "nvme":
+        settings.remark(
+            f"{new} asks for NVMe, but the optimizer's state goes to host memory. That does not "
+            "change results."
+        )
     if wanted and settings[ratio] < 1:
-        warn(f"{ratio}={settings[ratio]}, but all of the optimizer's state is offloaded.")
+        settings.remark(
+            f"{ratio}={settings[ratio]}, but all of the optimizer's state is offloaded."
+        )
     return wanted
 
 
@@ -64,10 +78,12 @@ def mics_shape(settings: Settings, nodes: int, local_size: int) -> tuple[int, in
     name, devices = f"{ZERO}.mics_shard_size", nodes * local_size
     size = settings[name] if settings[name] > 0 else devices
     if devices % size or (size % local_size and local_size % size):
-        settings.fail(
-            f"{name}={size} does not suit a mesh of {nodes} x {local_size} devices: use a divisor "
-            f'of {devices} that is whole nodes or divides one, or list "{name}" in ignore.'
+        settings.remark(
+            f"{name}={size} does not suit a mesh of {nodes} x {local_size} devices, so the state "
+            "is sharded over all of them. That changes memory and traffic, not results."
         )
+        del settings.given[name]
+        size = devices
     return devices // size, max(size // local_size, 1), min(size, local_size)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import reprlib
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +16,8 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 _WHAT = "the DeepSpeed config"
 # Real configs have a few kB. Hjson's time can grow with the square of a line's length.
 _MOST_BYTES = 10**5
+# As `json.dump` writes Accelerate's setting. Hjson would take it for the start of a text.
+_INFINITE_PRINTS = re.compile(r'("steps_per_print"\s*:\s*)Infinity\b')
 _UNQUOTED = "A value without quotes, such as True for true, takes the rest of its line as text."
 
 
@@ -39,6 +42,7 @@ def read(source: Source) -> tuple[str, Mapping[str, Any]]:
     try:
         # Hjson looks for the line before a ''' string, and so needs one.
         text = "\n" + data.decode(json.detect_encoding(data))
+        text = _INFINITE_PRINTS.sub(r"\1null", text)
         content = _as_dicts(hjson.loads(text, object_pairs_hook=tuple))
     except (ValueError, IndexError, OverflowError, RecursionError, _DuplicateKeyError) as error:
         raise ValueError(f"{name} {_explain(error)}") from None

@@ -10,17 +10,21 @@ from zeropp_jax._deepspeed import keys
 from zeropp_jax._deepspeed.keys import BATCH, TYPES, ZERO, canonical
 from zeropp_jax._deepspeed.reading import Source, read
 from zeropp_jax._deepspeed.values import TEXT, Key
+from zeropp_jax._errors import warn
 
 _MOST_PROBLEMS = 10
 _EVERY_KEY = keys.KEYS | {
     name: key for x in TYPES for kind in TYPES[x] for name, key in keys.params_of(x, kind).items()
 }
+_TOP_WORDS = {name.partition(".")[0] for name in (*_EVERY_KEY, *keys.ALIASES)}
+_ALL_WORDS = {word for name in (*_EVERY_KEY, *keys.ALIASES) for word in name.split(".")}
 
 
 class Settings:
     """A config's values by their dotted keys, with DeepSpeed's defaults for those that it lacks.
 
-    Problems are collected while the config is read, and `check` raises them together.
+    Problems are collected while the config is read, and `check` raises them together. So are
+    remarks on what is done otherwise than the config says, for the one warning of `announce`.
 
     Attributes:
       given: The values that the config has, or that `auto` has filled in.
@@ -34,6 +38,8 @@ class Settings:
         self.unfilled: dict[str, bool] = {}
         self._keys, self._problems = dict(keys.KEYS), list[str]()
         self._spelt: dict[str, str] = {}
+        self._remarks: list[str] = []
+        self._foreign: list[str] = []
         self._read_section("", content)
 
     def __getitem__(self, name: str) -> Any:
@@ -67,8 +73,23 @@ class Settings:
 
     def fail(self, *problems: str) -> NoReturn:
         """Raises a `ValueError` that names the config."""
-        gap = "\n  " if len(problems) > 1 else " "
-        raise ValueError(gap.join([f"In {self._name}:", *problems]))
+        raise ValueError(self._listed(problems))
+
+    def remark(self, text: str) -> None:
+        self._remarks.append(text)
+
+    def announce(self) -> None:
+        """Issues one warning with all remarks, if there are any."""
+        remarks = list(self._remarks)
+        if self._foreign:
+            more = " and more" if self._foreign[_MOST_PROBLEMS:] else ""
+            names = ", ".join(self._foreign[:_MOST_PROBLEMS]) + more
+            remarks.append(f"These are no keys of DeepSpeed's, and are passed over: {names}.")
+        if remarks:
+            warn(self._listed(remarks))
+
+    def _listed(self, lines: Collection[str]) -> str:
+        return ("\n  " if len(lines) > 1 else " ").join([f"In {self._name}:", *lines])
 
     def _ask_for_auto(self, missing: list[str]) -> str:
         names = ", ".join(self._spelt.get(x, x) for x in missing)
@@ -97,6 +118,8 @@ class Settings:
                 self._spelt[name] = spelt
                 read = self._read_value if name in self._keys else self._read_object
                 read(name, spelt, value)
+            elif not prefix and _is_foreign(spelt):
+                self._foreign.append(spelt)
             elif canonical(f"{prefix}*") not in self._keys or _is_near(name, self._keys):
                 kind = self.given.get(prefix.replace(".params.", ".type"))
                 what = f"a parameter of {kind}" if kind else "a key of DeepSpeed's"
@@ -155,6 +178,8 @@ class Settings:
             )
         else:
             self.given[name] = parsed
+            if key.differs and key.asks(parsed):
+                self.remark(f"{spelt} is on, but {key.differs}. That does not change results.")
 
 
 def _checked_auto(auto: Any) -> dict[str, Any]:
@@ -175,7 +200,7 @@ def _checked_ignore(ignore: Any) -> set[str]:
     listed = isinstance(ignore, Iterable) and not isinstance(ignore, str)
     names = list(ignore) if listed else []
     if not (listed and all(isinstance(name, str) for name in names)):
-        example = f'["{ZERO}.offload_param"]'
+        example = '["curriculum_learning"]'
         raise _checks.invalid("ignore", ignore, f"a list of dotted keys, such as {example}")
     return set(map(canonical, names))
 
@@ -184,6 +209,15 @@ def _children(section: str, names: Iterable[str]) -> set[str]:
     """Returns the words that can follow `section` in a dotted key. The top section is ""."""
     prefix = f"{section}." if section else ""
     return {x.removeprefix(prefix).partition(".")[0] for x in names if x.startswith(prefix)} - {"*"}
+
+
+def _is_foreign(word: str) -> bool:
+    """Returns whether a key at the top is some trainer's own: like no real key, of any section."""
+    first = word.partition(".")[0].lower()
+    if "comment" in first:  # It is close to `comet`.
+        return True
+    is_near = difflib.get_close_matches(first, _TOP_WORDS, 1, 0.75)
+    return not (is_near or difflib.get_close_matches(first, _ALL_WORDS, 1, 0.9))
 
 
 def _is_near(name: str, known: Iterable[str]) -> bool:

@@ -1,6 +1,8 @@
 """The types of a config's values."""
 
+import contextlib
 import dataclasses
+import json
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -20,7 +22,8 @@ class Key:
       default: The value if the key is absent.
       optional: Whether `"auto"` means the default, unless the caller fills it in.
       lacking: The name of the feature that the key controls, if that is not supported here.
-      asks: Tells whether a parsed value turns that feature on.
+      differs: What is done instead, if the key changes only memory or speed, and is not followed.
+      asks: Tells whether a parsed value turns either on.
     """
 
     wanted: str
@@ -28,6 +31,7 @@ class Key:
     default: Any = None
     optional: bool = False
     lacking: str | None = None
+    differs: str | None = None
     asks: Callable[[Any], Any] = bool
 
 
@@ -39,6 +43,11 @@ def harmless(key: Key) -> Key:
 def refused(key: Key, lacking: str, asks: Callable[[Any], Any] = bool) -> Key:
     """Marks a key that is an error if its value turns on the unsupported feature `lacking`."""
     return dataclasses.replace(key, optional=True, lacking=lacking, asks=asks)
+
+
+def not_followed(key: Key, differs: str, asks: Callable[[Any], Any] = bool) -> Key:
+    """Marks a key that changes only memory or speed. If it is on, a warning says what `differs`."""
+    return dataclasses.replace(key, optional=True, differs=differs, asks=asks)
 
 
 def flag(default: bool | None = False, *, optional: bool = False) -> Key:
@@ -78,11 +87,20 @@ def one_of(names: str, default: str | None = None) -> Key:
 
 
 def _flag(x: Any) -> bool | None:
-    return bool(x) if isinstance(x, bool | np.bool_) else None
+    x = _unquoted(x)
+    return bool(x) if (isinstance(x, bool | np.bool_) or _is_number(x)) and x in (0, 1) else None
 
 
 def _size(x: Any) -> int | None:
+    x = _unquoted(x)
     return int(x) if _is_number(x) and x >= 0 else None
+
+
+def _unquoted(x: Any) -> Any:
+    """Reads `"true"` and `"5e8"` as DeepSpeed's parser does."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(x.lower()) if isinstance(x, str) else x
+    return x
 
 
 def _betas(x: Any) -> tuple[float, ...] | None:

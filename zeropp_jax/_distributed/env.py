@@ -16,7 +16,11 @@ DEFAULT_PORT = 29500
 SLOTS = "ZEROPP_SLOTS"
 # Set where no launcher watches all hosts: the seconds after which JAX gives a silent process up.
 HEARTBEAT = "ZEROPP_HEARTBEAT_SECONDS"
-# Each is told why a thread is about to end the process. `zeropp launch` adds one.
+# Set by `zeropp launch` for users' scripts: how often it has started the job again.
+RESTART_COUNT = "ZEROPP_RESTART_COUNT"
+# Set for a host's supervisor: what all attempts of a job have in common, and its cores, as "0-3,8".
+JOB, CORES = "ZEROPP_JOB", "ZEROPP_CORES"
+# Each is told why a thread is about to end the process, and prints that. `zeropp launch` adds one.
 abort_listeners: list[Callable[[str], None]] = []
 
 

@@ -11,10 +11,17 @@ import numpy as np
 
 from zeropp_jax import _checks
 from zeropp_jax._batch.shard import shard_batch
-from zeropp_jax._errors import announce
+from zeropp_jax._errors import announce, warn
 from zeropp_jax._params.shard import shard_params
 from zeropp_jax._pytree.nnx_graph import Graph
-from zeropp_jax._pytree.tree import PyTree, is_array, path_name, with_arrays
+from zeropp_jax._pytree.tree import (
+    PyTree,
+    batch_dim_of,
+    is_array,
+    named_arrays,
+    path_name,
+    with_arrays,
+)
 from zeropp_jax._report.audit import Audit, audit
 from zeropp_jax._report.build import report
 from zeropp_jax._report.report import Report
@@ -40,6 +47,7 @@ class Trainer:
     def __init__(self, step: Step, options: dict[str, Any], max_skipped_steps: int) -> None:
         self._step, self._plan, self._options = step, step.plan, options
         self._max_skips = _checks.integer("max_skipped_steps", max_skipped_steps, 1)
+        self._batch_size: int | None = None  # What a DeepSpeed config asks for.
         self._compiled: dict[Any, CompiledStep] = {}
         self._audited: set[CompiledStep] = set()
         self._skips: collections.deque[jax.Array] = collections.deque()
@@ -77,6 +85,7 @@ class Trainer:
         """
         compiled, arrays, arguments, objects = self._prepare(state, batch, rest, kwargs)
         if compiled not in self._audited:
+            self._check_batch_size(arguments.build()[0])
             self._check_traffic(compiled, arrays, arguments)
         self._check_skips(state)
         new, metrics, changes = compiled(arrays, arguments)
@@ -221,6 +230,15 @@ class Trainer:
     def _audit(self, compiled: CompiledStep, arrays: flat.Flat, arguments: flat.Flat) -> Audit:
         inputs = compiled.inputs(arrays, arguments)
         return audit(self._plan.mesh_info, self._options, compiled.jitted, inputs, {})
+
+    def _check_batch_size(self, batch: PyTree) -> None:
+        dims = ((x, batch_dim_of(x, self._plan.batch_dim)) for _, x in named_arrays(batch))
+        rows = [x.shape[dim] for x, dim in dims if dim is not None]
+        if self._batch_size and rows and self._batch_size not in rows:
+            warn(
+                f"The config's batch has {self._batch_size} rows, but this one has {rows[0]} in "
+                "all processes together. Unlike DeepSpeed's, a step takes all its micro-batches."
+            )
 
     def _check_traffic(self, compiled: CompiledStep, *inputs: flat.Flat) -> None:
         """Warns, or raises if the plan is strict, if much of a step's traffic is not the plan's."""

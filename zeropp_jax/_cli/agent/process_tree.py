@@ -23,7 +23,8 @@ class Script:
     other child is taken for such an orphan, so this process must start nothing else.
     """
 
-    def __init__(self, target: list[str]) -> None:
+    def __init__(self, target: list[str], lock: socket.socket) -> None:
+        """Starts the script, which keeps `lock` open for as long as it lives."""
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._runner, theirs = socket.socketpair()
@@ -32,7 +33,7 @@ class Script:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", *runner, *target],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), lock.fileno()],
                 process_group=0,
             )
 

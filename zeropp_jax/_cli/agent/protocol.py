@@ -16,6 +16,11 @@ DISCONNECTED = 255
 # On standard error, this sets a supervisor's message off from the script's output.
 MARK = b"\x1ezeropp "
 READY = b"ready"
+# After the mark, this starts a line of a failure's report, such as a traceback. All hosts may have
+# the same, so the launcher decides which to print.
+REPORT = b"report "
+# What the runner is to run.
+SCRIPT, MODULE, PROGRAM = "--", "-m", "-x"
 
 
 class Command(NamedTuple):
@@ -55,9 +60,18 @@ class Failure(NamedTuple):
         names = {x.value: x.name for x in signal.Signals}
         return cls(128 - returncode, f"killed by {names.get(-returncode, f'signal {-returncode}')}")
 
+    @property
+    def is_short(self) -> bool:
+        """Whether its message holds all of the cause."""
+        return self.cause.strip() == self._cut
+
+    @property
+    def _cut(self) -> str:
+        return " ".join(self.cause.split())[:300]
+
     def __str__(self) -> str:
         return f"exit status {self.status}" + (f" ({self.cause})" if self.cause else "")
 
     def encode(self) -> bytes:
         """Returns the message, cut short enough for one atomic write to a pipe."""
-        return json.dumps(self._replace(cause=" ".join(self.cause.split())[:300])).encode()
+        return json.dumps(self._replace(cause=self._cut)).encode()

@@ -1,6 +1,6 @@
 """Supervises the script on one host, and stops it when the launcher says so or disappears.
 
-Usage: python -P -m zeropp_jax._cli.agent.supervisor SILENCE (-m MODULE | -- SCRIPT) ARGUMENTS...
+Usage: python -P -m zeropp_jax._cli.agent.supervisor SILENCE RUNNER'S ARGUMENTS...
 """
 
 import contextlib
@@ -16,7 +16,7 @@ import time
 
 from zeropp_jax._cli.agent import protocol
 from zeropp_jax._cli.agent.process_tree import Script
-from zeropp_jax._cli.agent.protocol import INTERRUPT, START, STOP, Command, Failure
+from zeropp_jax._cli.agent.protocol import GRACE_SECONDS, INTERRUPT, START, STOP, Command, Failure
 from zeropp_jax._distributed import env
 
 _TICK_SECONDS = 0.05
@@ -26,12 +26,13 @@ class Launcher:
     """The connection to the launcher, on this process's standard streams.
 
     Attributes:
+      silence: The seconds after which it counts as gone.
       gone: Whether the launcher has hung up, or has been silent for `silence` seconds.
     """
 
     def __init__(self, silence: float) -> None:
         self.gone = False
-        self._silence, self._heard, self._unread = silence, time.monotonic(), b""
+        self.silence, self._heard, self._unread = silence, time.monotonic(), b""
         self._writers: list[threading.Thread] = []
 
     def listen(self) -> Command | None:
@@ -44,7 +45,7 @@ class Launcher:
             *lines, self._unread = (self._unread + data).split(b"\n")
             if lines and lines[-1]:
                 return Command(*json.loads(lines[-1]))
-        self.gone = self.gone or time.monotonic() - self._heard > self._silence
+        self.gone = self.gone or time.monotonic() - self._heard > self.silence
         return STOP if self.gone else None
 
     def say(self, line: bytes) -> None:
@@ -76,12 +77,14 @@ class Supervisor:
         try:
             if os.environ[env.SLOTS]:
                 _use_slots()
-            with _claim_port():
+            if env.CORES in os.environ:
+                _use_cores()
+            with self._outlive_last_attempt() as lock, _claim_port():
                 self._launcher.say(protocol.MARK + protocol.READY)
                 while not (command := self._launcher.listen()):
                     pass
                 if command == START:
-                    self._watch(target)
+                    self._watch(target, lock)
         except ValueError as error:
             self._fail(Failure(2, str(error)))
         if self._launcher.gone:
@@ -89,11 +92,27 @@ class Supervisor:
         self._launcher.flush()
         return self._failure.status if self._failure else 0
 
-    def _watch(self, target: list[str]) -> None:
+    def _outlive_last_attempt(self) -> socket.socket:
+        """Waits until this rank's processes of the job's last attempt are gone.
+
+        The launcher cannot know that of a host that it has lost. So they hold a name that Linux
+        frees when the last of them ends. They end by themselves, once they miss the launcher.
+        """
+        lock, silence = socket.socket(socket.AF_UNIX), self._launcher.silence
+        deadline = time.monotonic() + 3 * GRACE_SECONDS + (silence if silence < math.inf else 0)
+        while sys.platform == "linux" and env.JOB in os.environ:
+            with contextlib.suppress(OSError):
+                lock.bind(f"\0zeropp-{os.environ[env.JOB]}-{os.environ['RANK']}")
+                break
+            if self._launcher.listen() or time.monotonic() > deadline:
+                raise ValueError("a process of the last attempt is still running there")
+        return lock
+
+    def _watch(self, target: list[str], lock: socket.socket) -> None:
         """Starts the script and waits for it. Afterwards none of its processes is left."""
         for number in (signal.SIGINT, signal.SIGTERM):  # The script would inherit an ignored one.
             signal.signal(number, signal.SIG_DFL)
-        self._script = script = Script(target)
+        self._script = script = Script(target, lock)
         # Whoever sends SIGTERM is taking the host away, and the script may want to save first.
         signal.signal(signal.SIGTERM, lambda *_: script.signal(signal.SIGTERM))
         signal.signal(signal.SIGINT, lambda *_: self._execute(INTERRUPT))
@@ -141,6 +160,16 @@ def _use_slots() -> None:
             raise ValueError(f"slot {max(slots)} is out of range of CUDA_VISIBLE_DEVICES={text}")
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[slot] for slot in slots)
     os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(len(slots)))
+
+
+def _use_cores() -> None:
+    """Limits the script to the cores of `--bind_core_list`."""
+    ranges = ([*map(int, x.split("-"))] for x in os.environ[env.CORES].split(","))
+    cores = {core for x in ranges for core in range(x[0], x[-1] + 1)}
+    usable = os.sched_getaffinity(0) if sys.platform == "linux" else set()
+    if not cores <= usable:
+        raise ValueError(f"--bind_core_list has core {min(cores - usable)}, which is not on offer")
+    os.sched_setaffinity(0, cores)
 
 
 def _claim_port() -> socket.socket:

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from zeropp_jax._cli.agent.protocol import GRACE_SECONDS
+from zeropp_jax._cli.agent.protocol import GRACE_SECONDS, MODULE
 from zeropp_jax._cli.arguments import Parser, count
 from zeropp_jax._cli.checks import verdict
 from zeropp_jax._cli.remote import group, job, tasks
@@ -26,7 +26,7 @@ def configure(parser: Parser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     options = ["--no_overlap"] if args.no_overlap else []
-    made = tasks.make(args, ["zeropp_jax._cli.checks", *options], module=True)
+    made = tasks.make(args, ["zeropp_jax._cli.checks", *options], MODULE)
     if args.dry_run:
         return group.show(made)
     labels = dict(enumerate((task.label for task in made), args.node_rank or 0))

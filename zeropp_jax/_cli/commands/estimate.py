@@ -5,6 +5,8 @@ import dataclasses
 import functools
 import json
 import os
+import re
+import shlex
 import sys
 import warnings
 from collections.abc import Iterator
@@ -64,7 +66,13 @@ def _estimate(args: argparse.Namespace) -> dict[str, Any]:
     plans: list[tuple[str, Any, int | None]] = []
     dtype: Any = "bfloat16"
     if args.config is not None:
-        plan, job = read_plan(args.config, args.ignore, nodes, local_size, job, args.microbatches)
+        try:
+            plan, job = read_plan(
+                args.config, args.ignore, nodes, local_size, job, args.microbatches
+            )
+        except ValueError as error:
+            flag = lambda key: f"pass --ignore {shlex.quote(key[1])}"  # noqa: E731
+            raise ValueError(re.sub(r'list "(.*?)" in ignore', flag, str(error))) from None
         plans, dtype = [("config", plan, None)], plan.compute_dtype and plan.compute_dtype.name
     for recipe, options, bits in estimate.candidates(job.microbatches):
         plan = estimate.abstract_plan(1, nodes, local_size, compute_dtype=dtype, **options)

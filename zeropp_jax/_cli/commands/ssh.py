@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     with contextlib.closing(ProcessGroup(tasks)) as group:
         for event in group.events():
             if not isinstance(event, RemoteProcess):
-                status, message, _ = job.Abort.of(event)
+                status, message, *_ = job.Abort.of(event)
                 print(f"zeropp ssh: {message}", file=sys.stderr)
                 return status
     for process in group.processes:

@@ -13,9 +13,10 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import IO, Any
 
-from zeropp_jax._cli.agent.protocol import DISCONNECTED, MARK, READY, Command, Failure
+from zeropp_jax._cli.agent.protocol import DISCONNECTED, MARK, READY, REPORT, Command, Failure
 from zeropp_jax._cli.remote import output
 
 
@@ -29,12 +30,14 @@ class Task:
       script: One line for that shell.
       listener: Gets the marked messages on standard output. All other output then goes to
         standard error.
+      log: A file to which its output is added too.
     """
 
     label: str
     shell: list[str]
     script: str
     listener: Callable[[bytes], None] | None = None
+    log: Path | None = None
 
 
 def show(tasks: Sequence[Task]) -> int:
@@ -51,12 +54,16 @@ class RemoteProcess:
     Attributes:
       ready: Whether its supervisor has said that it is ready to start the script.
       done: Whether it has ended, and all its output has been printed.
+      report: The lines about its failure, such as a traceback. They have not been printed.
     """
 
     def __init__(self, task: Task, events: "queue.SimpleQueue[Event]") -> None:
         self.label = task.label
         self.ready = self.done = False
-        self._events, self._listener = events, task.listener
+        self.report: list[bytes] = []
+        self._events, self._listener, self._log = events, task.listener, task.log
+        if self._log:
+            self._log.parent.mkdir(parents=True, exist_ok=True)
         self._reported: Failure | None = None
         self._last_line = b""
         self._commands: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -131,12 +138,22 @@ class RemoteProcess:
                             self._events.put(self)
                 try:
                     output.write_lines(self.label, lines, target)
+                    self._add_to_log(lines)
                 except OSError as error:
                     self._events.put(error)
+
+    def _add_to_log(self, lines: list[bytes]) -> None:
+        if self._log and lines:
+            with self._log.open("ab") as file:
+                file.write(b"".join(lines))
 
     def _on_status(self, message: bytes) -> None:
         if message.strip() == READY:
             self.ready = True
+        elif message.startswith(REPORT):
+            self.report.append(message.removeprefix(REPORT))
+            with contextlib.suppress(OSError):  # Its other lines show that.
+                self._add_to_log(self.report[-1:])
         else:
             self._reported = Failure(*json.loads(message))
 
@@ -147,15 +164,20 @@ Event = RemoteProcess | signal.Signals | OSError
 
 
 class ProcessGroup:
-    """Tasks that run at once. Until it is closed, SIGINT and SIGTERM become events."""
+    """Tasks that run at once. Until it is closed, SIGINT and SIGTERM become events.
+
+    Attributes:
+      signals: Those that have come, whether or not their events were read.
+    """
 
     def __init__(self, tasks: Sequence[Task]) -> None:
         self.processes: list[RemoteProcess] = []
+        self.signals: list[signal.Signals] = []
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         with contextlib.ExitStack() as stack:
             stack.callback(self._disconnect)
             for number in (signal.SIGINT, signal.SIGTERM):
-                before = signal.signal(number, lambda n, _: self._events.put(signal.Signals(n)))
+                before = signal.signal(number, self._on_signal)
                 stack.callback(signal.signal, number, before)
             for task in tasks:
                 self.processes.append(RemoteProcess(task, self._events))
@@ -185,6 +207,10 @@ class ProcessGroup:
                 self._running.discard(event)
             heard = time.monotonic()
             yield event
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self.signals.append(signal.Signals(number))
+        self._events.put(self.signals[-1])
 
     def _disconnect(self) -> None:
         for closing in [_start(process.close) for process in self.processes]:

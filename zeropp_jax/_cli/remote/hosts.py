@@ -1,11 +1,12 @@
 """Hostfiles, and the options that choose hosts and slots from one."""
 
 import argparse
+import os
 import re
 from pathlib import Path
 from typing import NamedTuple
 
-from zeropp_jax._cli.arguments import Parser, whole_number
+from zeropp_jax._cli.arguments import Parser, limit
 from zeropp_jax._cli.files import read_lines
 
 DEFAULT_HOSTFILE = Path("/job/hostfile")
@@ -29,15 +30,21 @@ def add_options(parser: Parser) -> None:
     """Adds the options that name a hostfile and choose hosts from it."""
     add = parser.add_argument
     lines = f"lines of NAME slots=COUNT (default: {DEFAULT_HOSTFILE}, if it exists)"
-    add("-H", "--hostfile", type=Path, metavar="FILE", help=lines)
+    add("-H", "--hostfile", type=_path, metavar="FILE", help=lines)
     add("-i", "--include", metavar="HOSTS", help="use only these: HOST[:SLOT,SLOT]@HOST...")
-    add("-e", "--exclude", metavar="HOSTS", help="use all but these, written the same way")
-    add("--num_nodes", type=whole_number(1), metavar="N", help="use the first N hosts")
+    others = "use all but these, written the same way"
+    add("-e", "--exclude", type=lambda text: text or None, metavar="HOSTS", help=others)
+    add("--num_nodes", type=limit, metavar="N", help="use the first N hosts")
+
+
+def _path(text: str) -> Path:
+    """Parses a hostfile's name. Scripts pass an empty one to say that there is none."""
+    return Path(text or os.devnull).expanduser()
 
 
 def listed(args: argparse.Namespace) -> list[Host] | None:
-    """Returns the hostfile's hosts, or `None` if none was named and the default does not exist."""
-    if args.hostfile is None and not DEFAULT_HOSTFILE.exists():
+    """Returns the hostfile's hosts, or `None` if the job has no hostfile."""
+    if args.hostfile == Path(os.devnull) or not (args.hostfile or DEFAULT_HOSTFILE.exists()):
         return None
     return read_hostfile(args.hostfile or DEFAULT_HOSTFILE)
 

@@ -1,5 +1,6 @@
 """Runs supervised tasks as one job, which ends everywhere when it fails anywhere."""
 
+import collections
 import contextlib
 import itertools
 import math
@@ -8,20 +9,28 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from zeropp_jax._cli.agent.protocol import INTERRUPT, KILL, START, STOP, Command
+from zeropp_jax._cli.remote import output
 from zeropp_jax._cli.remote.group import Event, ProcessGroup, RemoteProcess, Task
 
 # The time that a host gets, beyond a command's own, to say that it has ended.
 _SLACK_SECONDS = 2
 # Failures that are reported this soon after the first may have come before it.
 _SETTLE_SECONDS = 1
+# The peers of a lost process may each fail in other words.
+_MOST_CAUSES = 3
 
 
 class Abort(NamedTuple):
-    """Why a job was stopped: the launcher's exit status and last line, and the event."""
+    """Why a job was stopped: the launcher's exit status and last line, and the event.
+
+    Attributes:
+      signalled: Whether the launcher has had SIGINT or SIGTERM, even after a failure.
+    """
 
     status: int
     message: str
     cause: Event
+    signalled: bool = False
 
     @classmethod
     def of(cls, cause: Event) -> Self:
@@ -49,11 +58,14 @@ def run(tasks: Sequence[Task], grace: int, silence: float = math.inf) -> Abort |
             return None
         if isinstance(cause, RemoteProcess):
             cause = _root_cause(group, cause)
+            _print_reports(group, cause)
         if cause == signal.SIGTERM:
             _stop(group, Command(signal.SIGTERM, grace))
         else:
             _stop(group, INTERRUPT if cause == signal.SIGINT else STOP)
-    return Abort.of(cause)
+    if not isinstance(cause, RemoteProcess):
+        _print_reports(group, None)
+    return Abort.of(cause)._replace(signalled=bool(group.signals))
 
 
 def _first_problem(group: ProcessGroup, silence: float) -> Event | None:
@@ -80,6 +92,28 @@ def _root_cause(group: ProcessGroup, first: RemoteProcess) -> RemoteProcess:
     failures = {x: x.failure for x in events if isinstance(x, RemoteProcess) and x.failure}
     aborted = 1, 128 + signal.SIGABRT
     return min(failures, key=lambda x: 2 if failures[x].raised else failures[x].status in aborted)
+
+
+def _print_reports(group: ProcessGroup, blamed: RemoteProcess | None) -> None:
+    """Prints one host's traceback, and a line for each other cause, with the hosts that had it."""
+    reported = [x for x in group.processes if x.report]
+    shown = blamed or next(iter(reported), None)
+    others = collections.defaultdict(list)
+    for x in group.processes:
+        if (
+            shown
+            and x.failure
+            and x.failure.raised
+            and x.failure.cause
+            and x.failure != shown.failure
+        ):
+            others[x.failure].append(x.label)
+    with contextlib.suppress(OSError):
+        for failure, labels in list(others.items())[:_MOST_CAUSES]:
+            label = labels[0] + (f" and {len(labels) - 1} more" if labels[1:] else "")
+            output.write_lines(label, [f"also failed: {failure}\n".encode()], output.STDERR)
+        if shown:
+            output.write_lines(shown.label, shown.report, output.STDERR)
 
 
 def _stop(group: ProcessGroup, command: Command) -> None:

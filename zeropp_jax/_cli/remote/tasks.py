@@ -6,10 +6,12 @@ import re
 import shlex
 import socket
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
-from zeropp_jax._cli.arguments import Parser, port, whole_number
-from zeropp_jax._cli.remote import environment, hosts, openssh
+from zeropp_jax._cli.arguments import Parser, limit, port, whole_number
+from zeropp_jax._cli.remote import deepspeed_options, environment, hosts, openssh
+from zeropp_jax._cli.remote.environment import Environment
 from zeropp_jax._cli.remote.group import Task
 from zeropp_jax._cli.remote.hosts import Host
 from zeropp_jax._distributed import env
@@ -23,7 +25,7 @@ def add_options(parser: Parser) -> None:
     add = parser.add_argument
     hosts.add_options(parser)
     num_gpus = "--num_gpus", "--num_accelerators"
-    add(*num_gpus, type=whole_number(1), metavar="N", help="use the first N slots of each host")
+    add(*num_gpus, type=limit, metavar="N", help="use the first N slots of each host")
     add("--master_addr", type=_address, metavar="ADDRESS", help="where all reach the first host")
     add("--master_port", type=port, metavar="PORT", help=f"default: {env.DEFAULT_PORT}")
     add("--no_ssh", action="store_true", help="start only this host's process; needs --node_rank")
@@ -31,48 +33,53 @@ def add_options(parser: Parser) -> None:
     add("--simulate", type=_mesh_shape, metavar="NxL", help="run N processes of L CPU devices here")
     add("--env_file", type=Path, metavar="FILE", help="lines of NAME=value to set on each host")
     openssh.add_options(parser)
+    deepspeed_options.add_options(parser)
 
 
-def make(args: argparse.Namespace, script: list[str], *, module: bool) -> list[Task]:
+def make(
+    args: argparse.Namespace, script: list[str], mode: str, more: Mapping[str, str] | None = None
+) -> list[Task]:
     """Returns a task for each host that this launcher starts, in rank order.
 
     Args:
       args: The options that `add_options` defines.
-      script: A Python file, and its arguments.
-      module: Whether `script` names a module instead, as for `python -m`.
+      script: What to run, and its arguments.
+      mode: What kind of thing that is: `SCRIPT`, `MODULE` or `PROGRAM` of the protocol.
+      more: Further variables for each host.
     """
     if args.no_ssh != (args.node_rank is not None):
         raise ValueError("--no_ssh and --node_rank go together: give both, or neither")
-    variables = environment.collect(args.env_file)
-    chosen, is_remote = _hosts(args, variables)
+    users = environment.collect(args.env_file)
+    chosen, is_remote = _hosts(args, users)
     if args.no_ssh and args.node_rank >= len(chosen):
         raise ValueError(
             f"--node_rank {args.node_rank} is out of range: the last rank is {len(chosen) - 1}"
         )
-    variables |= _coordinator(args, chosen, is_remote)
+    variables = _coordinator(args, chosen, is_remote) | dict(more or {})
     variables |= {"WORLD_SIZE": str(len(chosen)), "LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0"}
     if args.simulate:
         variables |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(args.simulate[1])}
     if args.no_ssh:
         variables[env.HEARTBEAT] = str(args.timeout)
+    if args.bind_cores_to_rank and args.bind_core_list:
+        variables[env.CORES] = args.bind_core_list
     # Without a network in between, a launcher that has gone cannot go unnoticed.
     silence = str(args.timeout) if is_remote else "inf"
     supervisor = [sys.executable, "-P", "-m", "zeropp_jax._cli.agent.supervisor", silence]
 
     def task(rank: int, host: Host) -> Task:
         own = variables | {"RANK": str(rank), env.SLOTS: ",".join(map(str, host.slots))}
-        commands = [
-            ["cd", _working_folder()],
-            ["export", *(f"{name}={value}" for name, value in own.items())],
-            ["exec", *supervisor, "-m" if module else "--", *script],
-        ]
+        start = ["exec", *supervisor, mode, *script]
+        commands = shlex.join(["cd", _working_folder()]), *users.commands(own), shlex.join(start)
         shell = openssh.shell_on(host, args) if is_remote else openssh.LOCAL_SHELL
-        return Task(host.name, shell, " && ".join(map(shlex.join, commands)) + " || exit")
+        logs = args.enable_each_rank_log
+        log = logs / f"rank{rank}.log" if logs else None
+        return Task(host.name, shell, " && ".join(commands) + " || exit", log=log)
 
     return [task(rank, host) for rank, host in enumerate(chosen) if args.node_rank in (None, rank)]
 
 
-def _hosts(args: argparse.Namespace, variables: dict[str, str]) -> tuple[list[Host], bool]:
+def _hosts(args: argparse.Namespace, variables: Environment) -> tuple[list[Host], bool]:
     """Returns all of the job's hosts, and whether this launcher reaches them over SSH."""
     if args.simulate:
         if given := [option for option in _HOST_OPTIONS.split() if getattr(args, option)]:
@@ -112,13 +119,13 @@ def _chosen(listed: list[Host], args: argparse.Namespace) -> list[Host]:
     return chosen
 
 
-def _this_machine(args: argparse.Namespace, variables: dict[str, str]) -> Host:
+def _this_machine(args: argparse.Namespace, variables: Environment) -> Host:
     """Returns this host. Unless options choose slots it has none, and JAX takes every device."""
     if (args.num_nodes or 1) > 1:
         raise ValueError(f"--num_nodes {args.num_nodes} needs a --hostfile")
     if (args.include, args.exclude, args.num_gpus) == (None, None, None):
         return Host("localhost", ())
-    visible = (os.environ | variables).get("CUDA_VISIBLE_DEVICES")
+    visible = variables.here("CUDA_VISIBLE_DEVICES")
     if not (gpus := len(env.gpu_drivers() if visible is None else env.listed_gpus(visible))):
         raise ValueError(
             "there is no hostfile, and no GPU here to choose from: name a --hostfile, or get CPU "
@@ -134,7 +141,7 @@ def _working_folder() -> str:
 
 
 def _address(text: str) -> str:
-    if not re.fullmatch(r"\w[\w.-]*|\[?[\w.]*:[\w.]*:[\w.:%]*\]?", text):
+    if text and not re.fullmatch(r"\w[\w.-]*|\[?[\w.]*:[\w.]*:[\w.:%]*\]?", text):
         raise argparse.ArgumentTypeError(
             f"{text!r} is no host name or address: a port goes in --master_port"
         )
