@@ -2,7 +2,9 @@
 
 import dataclasses
 import datetime
+import functools
 import json
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -72,7 +74,8 @@ def _documents(path: Path | None, model: Path) -> Iterator[tuple[np.ndarray, np.
     if not (model / "tokenizer.json").is_file():
         raise ValueError(f"{model} has no tokenizer.json: save its tokenizer with transformers.")
     tokenizer = Tokenizer.from_file(model / "tokenizer.json").compile()
-    end = np.ravel(json.loads((model / "config.json").read_bytes()).get("eos_token_id", 2))[:1]
+    ends = json.loads((model / "config.json").read_bytes()).get("eos_token_id", 2)
+    end = np.ravel([] if ends is None else ends)[:1].astype(np.int32)
     chat = _Chat(model)
 
     def encode(text: str, special: bool) -> np.ndarray:
@@ -82,7 +85,10 @@ def _documents(path: Path | None, model: Path) -> Iterator[tuple[np.ndarray, np.
     for place, record in _records(path):
         match record:
             case {"messages": list(messages)}:
-                parts = encode("", False), encode(chat.render(messages, place), False)
+                parts = (
+                    encode("", False),
+                    encode(chat.render(messages, record.get("tools"), place), False),
+                )
             case {"prompt": str(prompt), "completion": str(completion)}:
                 parts = encode(prompt, True), np.append(encode(completion, False), end)
             case {"text": str(text)}:
@@ -98,18 +104,22 @@ def _records(path: Path | None) -> Iterator[tuple[str, Any]]:
     if not text.strip():
         raise ValueError(f"{path} is empty.")
     is_named = path is not None and path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    if not (is_named or text.lstrip().startswith('{"')):
+    if not (is_named or re.match(r'\s*\{\s*"', text)):
         yield str(path), {"text": text}
         return
     for number, line in enumerate(text.split("\n"), 1):
         line = line.lstrip("\ufeff").strip()  # Joining files leaves byte order marks inside.
         try:
-            if line:
-                yield f"{path}, line {number},", json.loads(line)
+            record = json.loads(line or "null")
+            json.dumps(record, ensure_ascii=False).encode()
+        except UnicodeError:
+            raise ValueError(f"{path}, line {number}, has half a character: remove it.") from None
         except json.JSONDecodeError as error:
             raise ValueError(
                 f"{path}, line {number}, is not JSON ({error.msg}): write one object on each line."
             ) from None
+        if line:
+            yield f"{path}, line {number},", record
 
 
 class _Chat:
@@ -125,7 +135,7 @@ class _Chat:
         self._tokens = {k: x["content"] if isinstance(x, dict) else x for k, x in named.items()}
         self._template: jinja2.Template | None = None
 
-    def render(self, messages: list[Any], place: str) -> str:
+    def render(self, messages: list[Any], tools: Any, place: str) -> str:
         def refuse(reason: object) -> None:
             raise ValueError(f"{place} does not fit the model's chat template: {reason}.")
 
@@ -135,16 +145,19 @@ class _Chat:
             if not (isinstance(x, dict) and "role" in x and isinstance(x.get("content"), str)):
                 refuse('each message needs a "role", and text as its "content"')
         try:
-            self._template = self._template or _environment().from_string(self._text)
-            return self._template.render(messages=messages, raise_exception=refuse, **self._tokens)
+            self._template = self._template or _compiled(self._text)
+            given = dict(messages=messages, tools=tools, raise_exception=refuse)
+            return self._template.render(given | self._tokens)
         except jinja2.TemplateError as error:
             raise ValueError(f"The model's chat template fails on {place} with: {error}") from None
 
 
-def _environment() -> jinja2.Environment:
-    """Returns what Hugging Face's templates expect, in a sandbox: they come with the model."""
+def _compiled(template: str) -> jinja2.Template:
+    """Gives a template what `transformers` would, in a sandbox: it comes with the model."""
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.globals["strftime_now"] = datetime.datetime.now().strftime
-    return environment
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    # These tags only mark the assistant's turns.
+    return environment.from_string(re.sub(r"({%[-+]?\s*(?:end)?)generation\b", r"\1with", template))

@@ -47,7 +47,7 @@ def finetune(args: argparse.Namespace) -> None:
     data, steps = training.batches(rows, args.seed), args.steps or max(len(training) // rows, 1)
 
     zero = zpp.Zero.from_recipe(mesh, args.recipe, compute_dtype=jnp.bfloat16, strict=True)
-    like = model.shapes(jnp.bfloat16 if args.lora else jnp.float32)
+    like = model.shapes(model.dtype if args.lora else jnp.float32)
     params = zero.load_safetensors(base, like, source=model.source, ignore=UNUSED_TENSORS)
     options = dict(microbatches=args.microbatches, offload=args.offload)
     if args.lora:
@@ -58,7 +58,10 @@ def finetune(args: argparse.Namespace) -> None:
     tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
     trainer = zero.trainer(model.loss, tx, **options)
 
-    folder, settings = args.checkpoints, {"data": training.checksum, "seed": args.seed}
+    folder, settings = (
+        args.checkpoints,
+        dict(model=args.model, data=training.checksum, seed=args.seed),
+    )
     start = functools.partial(trainer.restore, folder, data=data, settings=settings)
     state = start(params) if folder else trainer.init(params)
     del params  # The state has its own.
@@ -70,7 +73,7 @@ def finetune(args: argparse.Namespace) -> None:
             progress.add(metrics)
             if folder:
                 every = args.save_every if state.step < steps else None
-                trainer.save(folder, state, data=data, settings=settings, every=every)
+                trainer.save(folder, state, data=data, settings=settings, every=every, keep=2)
 
     state = state.replace(params=model.merged(state.params)) if args.lora else state
     zero.save_safetensors(args.output, state.params, base=base, source=model.source)

@@ -54,6 +54,11 @@ class Llama:
         config = self.config
         return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
 
+    @property
+    def dtype(self) -> str:
+        """What the weights are stored in."""
+        return self.config.get("dtype") or self.config.get("torch_dtype") or "float32"
+
     def shapes(self, dtype: DTypeLike) -> Params:
         """Returns the abstract parameters."""
         config, kind = self.config, self.config["model_type"]

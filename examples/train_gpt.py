@@ -119,7 +119,7 @@ def train(args: argparse.Namespace) -> None:
             progress.add(metrics)
             if folder:
                 every = args.save_every if state.step < args.steps else None
-                trainer.save(folder, state, data=rng, settings=settings, every=every)
+                trainer.save(folder, state, data=rng, settings=settings, every=every, keep=2)
     if args.loss_file and jax.process_index() == 0:
         args.loss_file.write_text("".join(f"{i} {x}\n" for i, x in progress.losses.items()))
 

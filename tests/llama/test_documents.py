@@ -43,6 +43,14 @@ def test_each_token_but_a_prompts_is_learned_once(read, text, options):
     assert read(text, **options)[0] == "rüße\x85, world.\2" + "4\2" + "<user>Hi$<assistant>Yes?$"
 
 
+def test_a_template_has_what_transformers_gives_it(read, base):
+    template = "{{ tools | tojson }}{% generation %}{{ messages[0].content }}{% endgeneration %}"
+    (base / "chat_template.jinja").write_text(template)
+    (base / "config.json").write_text('{"eos_token_id": null}')
+    lines = '{ "text": "ab"}\n' + json.dumps(RECORDS[2] | {"tools": ["<é>"]})
+    assert read(lines, "data.txt")[0] == 'b["<é>"]Hi'
+
+
 def test_plain_text_is_one_document_whose_end_is_held_out(read):
     text = "{ Not JSON. }\n" * 20
     learned, (training, validation) = read(text, "book.txt")
@@ -67,6 +75,7 @@ def test_a_pass_has_each_row_once_and_the_mean_weighs_tokens(read):
         ('{"text": "a"}', "fills 1 rows"),
         (LINES + '{"text": "cut', "line 4, is not JSON"),
         (json.dumps(RECORDS, indent=1), "line 1, is not JSON .*one object on each line"),
+        ('{"text": "\\ud83d"}', "line 1, has half a character"),
         ('{"content": "a"}', 'line 1, is not an object with "text"'),
         ('{"text": null}', 'line 1, is not an object with "text"'),
         ('{"messages": [{"from": "human"}]}', 'line 1, does not fit .* needs a "role"'),

@@ -90,6 +90,16 @@ def test_each_element_goes_back_to_its_place(tmp_path, zero):
     assert_close(load_file(tmp_path / "new/model.safetensors"), want, 0)
 
 
+def test_second_copies_follow_unless_they_are_left_out_or_unclear(tmp_path):
+    old, new = normal({"w": (4, 8), "b": (8,)}), normal({"w": (4, 8), "b": (8,)}, 1)
+    base = model(tmp_path / "base", old | {"w2": old["w"], "w3": old["w"], "b2": old["b"]})
+    ZERO.save_safetensors(tmp_path / "new", new | {"w3": 0 * old["w"]}, base=base, ignore=["w3"])
+    want = new | {"w2": new["w"], "w3": old["w"], "b2": new["b"]}
+    assert_close(load_file(tmp_path / "new/model.safetensors"), want, 0)
+    with pytest.raises(ValueError, match="No leaf takes w2, and it was equal to w and w3"):
+        ZERO.save_safetensors(tmp_path / "unclear", new | {"w3": old["w"]}, base=base)
+
+
 def test_masters_are_rounded_to_nearest_in_a_tensor_with_more_elements_than_its_dtype_counts(
     tmp_path,
 ):
@@ -121,17 +131,20 @@ def test_a_module_with_ties_random_streams_and_int8_weights(tmp_path):
 
 def test_the_other_files_are_copied_and_old_weights_are_not(tmp_path):
     base = model(tmp_path / "base", tensors(0))
-    kept = "config.json", "tokenizer.model", "pooling/config.json"
+    kept = "config.json", "tokenizer.model", "tokenizer.bin", "2_Dense/pytorch_model.bin"
     dropped = "pytorch_model.bin", "pytorch_model.bin.index.json", "onnx/model.onnx", ".git/HEAD"
     for name in kept + dropped:
         (base / name).parent.mkdir(exist_ok=True)
         (base / name).write_text(name)
+    model(base / "earlier", tensors(1))
+    save_file({"value_head": np.ones(1)}, base / "2_Dense/model.safetensors")
+    (base / "loop").symlink_to(base)
     (tmp_path / "blob").write_text("linked")  # As in the hub's cache.
     (base / "vocab.json").symlink_to(tmp_path / "blob")
     params = loaded(ZERO, base)
     ZERO.save_safetensors(base / "tuned", params, base=base, source=SOURCE.get)
     found = contents(base / "tuned")
-    del found["model.safetensors"]
+    del found["model.safetensors"], found["2_Dense/model.safetensors"]
     assert found == {name: name.encode() for name in kept} | {"vocab.json": b"linked"}
     assert not (base / "tuned/vocab.json").is_symlink()
 
@@ -162,7 +175,9 @@ def doubled_in_place(x):
     return x
 
 
-@pytest.mark.parametrize("old", [normal((4, 8)), np.ones((4, 8), np.float32)], ids=["any", "ones"])
+@pytest.mark.parametrize(
+    "old", [normal((4, 8)), np.ones((4, 8), "f"), np.zeros((4, 8), "f")], ids=["any", "1", "0"]
+)
 @pytest.mark.parametrize(
     "convert",
     [

@@ -50,7 +50,7 @@ def main():
         verify_the_end_of_a_huge_array()
     with broken.transform():
         caught = _self_test.mismatches(jax.devices()[0])
-    assert caught == ["quantize"], caught
+    assert caught == ["quantize", "quantize, 3 bits"], caught
     print("The first-use check catches a kernel that was broken on purpose.")
 
 

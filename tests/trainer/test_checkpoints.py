@@ -1,6 +1,7 @@
 """A trainer's checkpoints: what resumes from them, and what is refused."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -139,16 +140,48 @@ def test_periodic_saves_keep_the_latest_and_overwrite_nothing(tmp_path):
     state = TRAINER.init(PARAMS)
     for _ in range(7):
         state, _ = TRAINER.step(state, BATCHES[0])
-        TRAINER.save(tmp_path, state, every=2)
+        TRAINER.save(tmp_path, state, every=2, keep=2)
+    assert ZERO.trainer(loss_fn, ADAMW).restore(tmp_path, PARAMS).step == 6  # It waits for that.
     TRAINER.save(tmp_path, state)
     TRAINER.save(tmp_path, state)
-    assert steps_in(tmp_path) == [6, 7]
+    assert steps_in(tmp_path) == [4, 6, 7]
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
     assert TRAINER.restore(tmp_path, PARAMS, step=6).step == 6
     for other in TRAINER.init(PARAMS), state.replace(params=PARAMS):
         with pytest.raises(ValueError, match="has a checkpoint of step 7"):
             ZERO.trainer(loss_fn, ADAMW).save(tmp_path, other, every=100)
-    assert steps_in(tmp_path) == [6, 7]
+    state.params["gain"] += 1
+    with pytest.raises(ValueError, match="remove its folder"):
+        TRAINER.save(tmp_path, state)
+    shutil.rmtree(tmp_path / "7")
+    TRAINER.save(tmp_path, state)
+    assert_close(TRAINER.restore(tmp_path, PARAMS).params, state.params, 0)
+
+
+def test_numbers_that_are_set_by_hand_are_kept_and_compile_nothing(tmp_path):
+    def loss(params, x):
+        return (x @ params["w"]).reshape(params["parts"], -1).sum() * params["gain"]
+
+    params, x = {"w": PARAMS["first"], "parts": 2, "gain": 2.0}, np.ones((4, 128), np.float32)
+    trainer = ZERO.trainer(loss, optax.inject_hyperparams(optax.sgd)(0.0))
+    state, _ = trainer.step(trainer.init(params), x)
+    opt_state = optax.tree.set(state.opt_state, learning_rate=0.5)
+    state = state.replace(params=params, opt_state=opt_state)
+    trainer.save(tmp_path, state)
+    for start in trainer.restore(tmp_path, params), state:
+        with compilations() as compiled:
+            new, _ = trainer.step(start, x)
+        assert not compiled
+        assert_close(new.params["w"], params["w"] - 0.5 * 4 * 2)
+
+
+def test_what_would_be_stored_or_read_wrongly_is_refused(tmp_path):
+    w = np.full(8, 1e6, np.float32)
+    with pytest.raises(ValueError, match=r"two arrays as a\.b"):
+        TRAINER.save(tmp_path, TRAINER.init({"a.b": w, "a": {"b": w}}))
+    TRAINER.save(tmp_path, TRAINER.init({"w": w}))
+    with pytest.raises(ValueError, match="params/w is too large for float16"):
+        TRAINER.restore(tmp_path, {"w": np.zeros(8, np.float16)})
 
 
 def test_sigterm_saves_the_step_and_the_position(tmp_path):

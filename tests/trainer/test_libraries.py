@@ -82,10 +82,13 @@ def test_a_collection_of_another_name_must_be_declared(variables):
         return value, {"moments": changed["batch_stats"]}
 
     renamed = {"params": variables["params"], "moments": variables["batch_stats"]}
-    trainer = ZERO.trainer(loss, TX, has_aux=True)
+    mask = jax.tree.map(lambda x: x.ndim > 1, renamed)
+    with pytest.raises(ValueError, match="'moments' beside 'params'"):
+        ZERO.trainer(loss, TX, has_aux=True).init(renamed)
+    trainer = ZERO.trainer(loss, TX, has_aux=True, trainable=True)
     with pytest.raises(ValueError, match=r"pass mutable=\['moments'\]"):
         trainer.step(trainer.init(renamed), BATCHES[0])
-    trainer = ZERO.trainer(loss, TX, has_aux=True, mutable="moments")
+    trainer = ZERO.trainer(loss, optax.masked(TX, mask), has_aux=True, mutable="moments")
     with pytest.raises(ValueError, match="'moments', which is no key"):
         trainer.init(variables)
     state, _ = trainer.step(trainer.init(renamed), BATCHES[0])
@@ -102,7 +105,7 @@ def test_fp8s_scales_are_overwritten_and_not_optimized(key):
 
     start = model.init(jax.random.key(0), BATCHES[0])
     start = {"params": start["params"], key: start[name]}
-    trainer = ZERO.trainer(loss, optax.sgd(0.1))
+    trainer = ZERO.trainer(loss, optax.sgd(0.1), trainable=True if key == "fp8" else None)
     state, metrics = trainer.step(trainer.init(start), BATCHES[0])
     grads = jax.jit(jax.grad(loss))(start, BATCHES[0])
     assert_close(state.params[key], grads[key])
@@ -160,15 +163,19 @@ def test_a_module_keeps_its_ties_statistics_and_streams(tmp_path, wrt):
 
 def test_what_a_module_sows_is_a_metric_and_does_not_pile_up():
     def loss(model, x):
-        model.sow(nnx.Intermediate, "peak", x.max())
+        model.peak = nnx.Intermediate(x.max())
+        model.calls[...] += 1
         return jnp.mean(model(x) ** 2)
 
     trainer = ZERO.trainer(loss, TX)
-    state = trainer.init(nnx.Linear(16, 16, rngs=nnx.Rngs(0)))
+    model = nnx.Linear(16, 16, rngs=nnx.Rngs(0))
+    model.calls = nnx.Variable(0)
+    state = trainer.init(model)
     with compilations() as compiled:
         state, history = trained(trainer, state, BATCHES)
     assert len(compiled) == 1
-    assert [x["sown"] for x in history] == [{"peak": (x.max(),)} for x in BATCHES]
+    assert [x["sown"] for x in history] == [{"peak": x.max()} for x in BATCHES]
+    assert state.params.calls[...] == 3
 
 
 def test_equinox_with_16_bit_weights(tmp_path):

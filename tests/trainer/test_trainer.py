@@ -1,6 +1,7 @@
 """A trainer's step, against the loop by hand and against plain Optax on one device."""
 
 import contextlib
+import dataclasses
 import threading
 
 import jax
@@ -141,6 +142,21 @@ def test_other_arguments_are_traced_but_for_flags():
             state, metrics = trainer.step(state, BATCHES[0], i, key, noisy=True)
             assert_close((metrics["loss"], metrics["aux"]["noise"]), want[i])
     assert len(compiled) == 1
+
+
+def test_an_argument_may_be_part_of_the_state_and_the_loss_an_object():
+    @dataclasses.dataclass
+    class Loss:
+        def __call__(self, params, x, gain):
+            return loss_fn(params, x) + gain.sum()
+
+    trainer, want = (
+        EXACT.trainer(Loss(), optax.sgd(0.0)),
+        Loss()(PARAMS, BATCHES[0], PARAMS["gain"]),
+    )
+    state = trainer.init(PARAMS)
+    state, metrics = trainer.step(state, BATCHES[0], state.params["gain"])
+    assert_close([metrics["loss"], trainer.evaluate(state, BATCHES[0], PARAMS["gain"])], [want] * 2)
 
 
 def poisoned(x):

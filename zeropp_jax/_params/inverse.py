@@ -109,8 +109,10 @@ def _places(
     where, places = ... if own is None else own, numbers - (numbers > 0)
     if not _same(old.reshape(-1)[places[where]].astype(loaded.dtype), loaded[where]).all():
         raise refusal
-    if own is not None and loaded[_is_padding(tensors, source, part)].astype(bool).any():
-        raise refusal
+    if own is not None:
+        padding = _is_padding(tensors, source, part)
+        if loaded[padding].astype(bool).any() or own[padding].any():
+            raise refusal
     if not numbers.any() and old.size and numbers.size:
         raise refusal
     return places, own

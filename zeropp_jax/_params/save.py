@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -43,32 +43,43 @@ def save(
         raise _checks.invalid("folder", folder, "the path of a new, local folder")
     tensors, mesh_info = Tensors(base), plan.mesh_info
     files = files_like(tensors, _checks.integer("max_file_bytes", max_file_bytes, 1))
-    uses = _uses(plan, with_arrays(Graph(params).pure), tensors, source, ignore)
-    ties, new = _ties(tensors, uses), NewFolder(folder, tensors, files)
+    uses, left_out = _uses(plan, with_arrays(Graph(params).pure), tensors, source, ignore)
+    ties, new = _ties(tensors, uses, left_out), NewFolder(folder, tensors, files)
     on_first = functools.partial(_on_first_process, mesh_info, folder)
 
-    def add(name: str, taken: list[Taken]) -> None:
-        new.add(name, rebuilt(tensors, ties.get(name, name), taken))
+    def fetch(name: str) -> list[Taken]:
+        return [(x, part, _fetch(mesh_info, leaf, part.at)) for x, part, leaf in uses.get(name, [])]
+
+    def add(name: str, taken: dict[str, list[Taken]]) -> None:
+        value, *others = (rebuilt(tensors, *x) for x in taken.items())
+        if any(x.tobytes() != value.tobytes() for x in others):
+            raise ValueError(
+                f"No leaf takes {name}, and it was equal to {' and '.join(taken)}, which now "
+                "differ: add a leaf with the values that it should have."
+            )
+        new.add(name, value)
 
     with contextlib.ExitStack() as unfinished:
         unfinished.callback(new.discard)
         on_first(new.start)
         for name in tensors.stored:
-            parts = uses.get(ties.get(name, name), [])
-            on_first(add, name, [(x, y, _fetch(mesh_info, leaf, y.at)) for x, y, leaf in parts])
+            on_first(add, name, {x: fetch(x) for x in ties.get(name, [name])})
         on_first(new.finish)
         unfinished.pop_all()
 
 
 def _uses(
     plan: Plan, pure: PyTree, tensors: Tensors, source: SourceFn | None, ignore: Sequence[str]
-) -> dict[str, list[Use]]:
-    """Lists the parts that are made from each tensor. Raises if a leaf has no place in the file."""
+) -> tuple[dict[str, list[Use]], set[str]]:
+    """Lists the parts that are made from each tensor, and the tensors of the ignored leaves.
+
+    It raises if any other leaf has no place in the file.
+    """
     leaves = entries(pure)
     find = sources.finder(source, leaves, tensors)
     int8 = {id(x.codes): x for x in jax.tree.leaves(pure, is_leaf=is_int8) if is_int8(x)}
     found: list[tuple[Source, Any]] = []
-    faults, dequantized = [], set()
+    faults, dequantized, left_out = [], set(), set[str]()
 
     def is_float(name: str) -> bool:
         return name in tensors.stored and tensors.dtype(name) != np.int8
@@ -79,7 +90,12 @@ def _uses(
         return x if on_mesh else put(plan, leaf.path, x)
 
     for leaf in leaves:
-        if id(leaf.array) in dequantized or sources.is_ignored(leaf.path, ignore):
+        if id(leaf.array) in dequantized:
+            continue
+        if sources.is_ignored(leaf.path, ignore):
+            with contextlib.suppress(LookupError):  # The user's map need not know it.
+                if x := find(leaf):
+                    left_out.update(name for part in x.parts for name in part.names)
             continue
         if isinstance(leaf.array, jax.core.Tracer | jax.ShapeDtypeStruct):
             raise ValueError(f"{leaf.path} has no values: save real arrays, outside jit.")
@@ -101,11 +117,11 @@ def _uses(
         for part in x.parts:
             for name in dict.fromkeys(part.names):
                 uses[name].append((x, part, leaf))
-    return uses
+    return uses, left_out
 
 
-def _ties(tensors: Tensors, uses: dict[str, list[Use]]) -> dict[str, str]:
-    """Finds each matrix that no leaf takes and that is a second copy of one that a leaf does take.
+def _ties(tensors: Tensors, uses: Collection[str], left_out: set[str]) -> dict[str, list[str]]:
+    """Finds each tensor that no leaf takes, and that is a second copy of some that leaves do take.
 
     That is how some files store a tied output layer. A reader would use its old values.
     """
@@ -114,20 +130,20 @@ def _ties(tensors: Tensors, uses: dict[str, list[Use]]) -> dict[str, str]:
         x = tensors.stored[name]
         return x.code, x.shape, tensors.read(name, (slice(1),)).tobytes()
 
-    matrices = [name for name, x in tensors.stored.items() if len(x.shape) > 1 and x.nbytes]
-    shapes = {tensors.stored[name].shape for name in matrices if name not in uses}
+    arrays = [name for name, x in tensors.stored.items() if x.shape and x.nbytes]
+    unused = [name for name in arrays if name not in uses and name not in left_out]
+    shapes = {tensors.stored[name].shape for name in unused}
     alike = collections.defaultdict(list)
-    for name in matrices:
-        if tensors.stored[name].shape in shapes:
+    for name in arrays:
+        if name in uses and tensors.stored[name].shape in shapes:
             alike[fingerprint(name)].append(name)
     ties = {}
-    for names in alike.values():
-        taken = [x for x in names if x in uses]
-        for name in (x for x in names if x not in uses and len(taken) == 1):
+    for name in unused:
+        if candidates := alike.get(fingerprint(name)):
             own = tensors.read(name)
-            if (own != own.flat[0]).any() and np.array_equal(own, tensors.read(taken[0])):
-                ties[name] = taken[0]
-    return ties
+            if (own != own.flat[0]).any():  # Zeros and ones are equal by chance.
+                ties[name] = [x for x in candidates if np.array_equal(own, tensors.read(x))]
+    return {name: equal for name, equal in ties.items() if equal}
 
 
 def _fetch(mesh_info: MeshInfo, leaf: Any, at: tuple[int, ...]) -> np.ndarray:

@@ -1,11 +1,13 @@
 """Writes a model's folder after the pattern of another: its weights' files, an index, the rest."""
 
+import contextlib
 import dataclasses
 import glob
 import json
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +15,13 @@ import numpy as np
 from zeropp_jax._safetensors import writer
 from zeropp_jax._safetensors.reader import INDEX, SUFFIX, Tensors
 
-# The old weights in other formats, which a reader might take in place of the new ones.
-_OTHER_WEIGHTS = re.compile(
-    r"\.(bin|ckpt|gguf|h5|mlmodel|msgpack|npz|onnx|onnx_data|ot|pb|pt|pth|tflite)(\.index\.json)?$"
+# The old weights in other forms, which a reader might take in place of the new ones.
+_OLD_FILES = re.compile(
+    r"(consolidated|(diffusion_pytorch_|flax_|pytorch_|rust_|tf_)?model)\b.*"
+    r"\.(bin|ckpt|h5|msgpack|npz|ot|pt|pth|safetensors)(\.index\.json)?"
+    r"|.*\.(gguf|onnx|onnx_data|tflite|safetensors\.index\.json)"
 )
+_OLD_FOLDERS = re.compile(r"coreml|onnx|openvino|original|checkpoint-\d+")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,10 +47,12 @@ def files_like(base: Tensors, max_bytes: int) -> Files:
         size = x.nbytes + (size if (x.file, number) in parts else 0)
         parts.setdefault((x.file, number), []).append(name)
     names = [file.name for file, _ in parts]
-    stem = re.sub(r"-\d+-of-\d+$", "", names[0].removesuffix(SUFFIX)) if names else "model"
+    index = base.index.name if base.index else None
     if len(set(names)) < len(names):
+        largest = max(base.stored.values(), key=lambda x: x.nbytes).file.name
+        stem = re.sub(r"-\d+-of-\d+$", "", largest.removesuffix(SUFFIX))
         names = [f"{stem}-{i + 1:05}-of-{len(names):05}{SUFFIX}" for i in range(len(names))]
-    index = base.index.name if base.index else f"{stem}{INDEX}" if len(names) > 1 else None
+        index = index or f"{stem}{INDEX}"
     return Files(dict(zip(names, parts.values(), strict=True)), index)
 
 
@@ -61,7 +68,7 @@ class NewFolder:
     def start(self) -> None:
         """Writes all but the tensors. It also removes what a killed attempt has left."""
         check_new(self._path)
-        others = _other_files(self._base.path) if self._base.path.is_dir() else []
+        others = list(_other_files(self._base, self._base.path)) if self._base.path.is_dir() else []
         for left in self._path.parent.glob(f".{glob.escape(self._path.name)}.{'?' * 8}.partial"):
             shutil.rmtree(left, ignore_errors=True)
         self._partial.mkdir(parents=True)
@@ -103,13 +110,22 @@ def check_new(path: Path) -> None:
         raise ValueError(f"{path} cannot be replaced by a new folder: name one inside it.")
 
 
-def _other_files(folder: Path) -> list[Path]:
-    """Lists what is not hidden and holds none of the model's weights, such as its tokenizer."""
-    found = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [x for x in folders if not x.startswith(".")]
-        for name in names:
-            is_replaced = Path(parent) == folder and name.endswith((SUFFIX, INDEX))
-            if not (name.startswith(".") or is_replaced or _OTHER_WEIGHTS.search(name)):
-                found.append(Path(parent, name))
-    return found
+def _other_files(base: Tensors, folder: Path) -> Iterator[Path]:
+    """Yields what is not hidden and has no old values of the weights, such as the tokenizer."""
+    is_top = folder == base.path
+    entries = [x for x in sorted(folder.iterdir()) if not x.name.startswith(".")]
+    old = [x for x in entries if x.name.endswith(SUFFIX) and _has_tensors_of(base, x)]
+    if old and not is_top:  # It is another save of this model.
+        return
+    for x in entries:
+        if not x.is_dir():
+            if x not in old and not (is_top and _OLD_FILES.fullmatch(x.name)):
+                yield x
+        elif not (_OLD_FOLDERS.fullmatch(x.name) or folder.resolve().is_relative_to(x.resolve())):
+            yield from _other_files(base, x)
+
+
+def _has_tensors_of(base: Tensors, file: Path) -> bool:
+    with contextlib.suppress(ValueError):
+        return not base.stored.keys().isdisjoint(Tensors(file).stored)
+    return False

@@ -1,5 +1,7 @@
 """A folder of plain Orbax checkpoints, each with the items `params`, `opt_state` and `run`."""
 
+import collections
+import concurrent.futures.thread  # noqa: F401 (Its exit hook must be older than the one below.)
 import json
 import threading
 from collections.abc import Mapping
@@ -8,7 +10,6 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
-from zeropp_jax._distributed.shared_folder import shared_folder
 from zeropp_jax._pytree.nnx_graph import Graph
 from zeropp_jax._pytree.tree import PyTree, is_array, path_name
 from zeropp_jax._trainer.state import TrainState
@@ -19,49 +20,50 @@ try:
 except ImportError as error:
     raise ImportError('Checkpoints need Orbax: pip install "zeropp-jax[checkpoint]".') from error
 
+# The saves that may still be running. They are the process's: two trainers can share a folder.
+_running: dict[str, ocp.CheckpointManager] = {}
 
-def storable(tree: PyTree) -> PyTree:
+
+def _storable(tree: PyTree) -> PyTree:
     """Returns what Orbax takes of a tree: its arrays that have elements, in a container."""
     pure = jax.tree.map(lambda x: x if is_array(x) and x.size else None, Graph(tree).pure)
+    names = collections.Counter(
+        jax.tree_util.keystr(path, simple=True, separator=".")
+        for path, _ in jax.tree.leaves_with_path(pure)
+    )
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise ValueError(f"Orbax would store two arrays as {twice[0]}: rename a key with a dot.")
     return {"value": pure} if is_array(pure) else pure
 
 
-class Writer:
-    """Saves into a folder, and keeps its latest checkpoints. Every process makes the same calls."""
+def write(folder: str, state: TrainState, run: dict[str, Any], keep: int | None) -> None:
+    """Copies this process's shards to host memory, and writes them while training goes on."""
+    trees = {"params": _storable(state.params), "opt_state": _storable(state.opt_state)}
+    items = {name: ocp.args.StandardSave(x) for name, x in trees.items() if jax.tree.leaves(x)}
+    options = ocp.CheckpointManagerOptions(
+        preservation_policy=ocp.checkpoint_managers.LatestN(keep),
+        cleanup_tmp_directories=True,  # What a killed save has left.
+    )
+    wait(folder)
+    _running[folder] = manager = ocp.CheckpointManager(folder, options=options)
+    args = ocp.args.Composite(**items, run=ocp.args.JsonSave(run))
+    manager.save(state.step, args=args, force=True)
 
-    def __init__(self, folder: str, keep: int | None) -> None:
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=ocp.checkpoint_managers.LatestN(keep),
-            cleanup_tmp_directories=True,  # What a killed save has left.
-        )
-        self.keep = keep
-        self._manager = ocp.CheckpointManager(shared_folder(folder), options=options)
-        # A script may end during a save. `atexit` would be too late: Orbax's threads need an
-        # executor, which Python shuts down through this earlier hook.
-        threading._register_atexit(self._manager.wait_until_finished)  # type: ignore[attr-defined]
 
-    def check_is_new(self, state: TrainState) -> None:
-        latest = self._manager.latest_step()
-        if latest is not None and latest >= state.step:
-            raise ValueError(
-                f"{self._manager.directory} has a checkpoint of step {latest}, and this state is "
-                f"at step {state.step}: go on from that one with restore, or name another folder."
-            )
+def wait(folder: str | None = None) -> None:
+    """Returns once the last save into `folder`, or into any, is whole."""
+    for name in [x for x in _running if folder in (None, x)]:
+        _running.pop(name).close()
 
-    def save(self, state: TrainState, run: dict[str, Any]) -> None:
-        """Copies this process's shards to host memory, and writes them while training goes on."""
-        trees = {"params": storable(state.params), "opt_state": storable(state.opt_state)}
-        items = {name: ocp.args.StandardSave(x) for name, x in trees.items() if jax.tree.leaves(x)}
-        args = ocp.args.Composite(**items, run=ocp.args.JsonSave(run))
-        self._manager.save(state.step, args=args, force=True)
 
-    def wait(self) -> None:
-        """Returns once the last save is whole."""
-        self._manager.wait_until_finished()
+# A script may end during a save. `atexit` would be too late: Orbax's threads need an executor,
+# which Python shuts down through this earlier hook.
+threading._register_atexit(wait)  # type: ignore[attr-defined]
 
 
 def whole_steps(folder: str) -> dict[int, epath.Path]:
     """Lists a folder's finished checkpoints. It changes nothing, so a job may be writing there."""
+    wait(folder)
     path = epath.Path(folder)
     if path.exists() and not path.is_dir():
         raise ValueError(f"{folder} is a file: name a folder of checkpoints.")
@@ -86,9 +88,9 @@ class Item:
     """
 
     def __init__(self, step: epath.Path, name: str) -> None:
-        self._path, self._reader = step / name, ocp.PyTreeCheckpointer()
+        self._path, self._reader = step / name, ocp.PyTreeCheckpointHandler()
         exists = self._path.exists()
-        self._tree = self._reader.metadata(self._path).item_metadata.tree if exists else {}
+        self._tree = self._reader.metadata(self._path).tree if exists else {}
         leaves = jax.tree.leaves_with_path(self._tree)
         self.types = {path_name(p): x for p, x in leaves if getattr(x, "shape", None) is not None}
 
@@ -102,6 +104,6 @@ class Item:
         if not wanted:
             return {}
         trees = (jax.tree.map_with_path(f, self._tree) for f in (target, args))
-        restored = self._reader.restore(self._path, ocp.args.PyTreeRestore(*trees))
+        restored = self._reader.restore(self._path, args=ocp.args.PyTreeRestore(*trees))
         found = {path_name(path): x for path, x in jax.tree.leaves_with_path(restored)}
         return {path: found[path] for path in wanted}

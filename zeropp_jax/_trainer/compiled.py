@@ -4,13 +4,14 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding
 
 from zeropp_jax._pytree.nnx_graph import Graph, name_of, without_variables
 from zeropp_jax._pytree.trainable import Role
 from zeropp_jax._pytree.tree import PyTree, leaf_types, named_arrays
-from zeropp_jax._trainer.flat import Flat, Structure, changes_of, flatten
+from zeropp_jax._trainer.flat import Flat, Structure, changes_of, flatten, flatten_arguments
 from zeropp_jax._trainer.state import TrainState
 from zeropp_jax._trainer.step import Step
 
@@ -62,9 +63,11 @@ class CompiledStep:
 
     def __call__(self, state: Flat, arguments: Flat) -> tuple[TrainState, dict[str, Any], Any]:
         """Returns the new state, the metrics, and the changes to the arguments' NNX objects."""
-        donated, scalars, others = self.jitted(*self.inputs(state, arguments))
+        donated, frozen, arguments = self.inputs(state, arguments)
+        given = set(map(id, donated))  # An argument may be part of the state, such as an average.
+        arrays = [jnp.copy(x) if id(x) in given else x for x in arguments.arrays]
+        donated, scalars, others = self.jitted(donated, frozen, Flat(arrays, arguments.structure))
         written, metrics, changes = others.build()
-        frozen = self._split(state.arrays)[1]
         frozen = [old if new is None else new for old, new in zip(frozen, written, strict=True)]
         return state.structure.build(self._join(donated, frozen)), scalars | metrics, changes
 
@@ -92,7 +95,7 @@ class CompiledStep:
         others = {"aux": metrics.pop("aux")} if "aux" in metrics else {}
         others |= {"sown": added} if added else {}
         scalars = metrics | {"skipped_in_a_row": new._skips.in_a_row}
-        return news, scalars, flatten((written, others, changes_of(objects)))
+        return news, scalars, flatten_arguments(Graph((written, others, changes_of(objects))))
 
 
 def _without_added(before: Graph, after: Graph) -> tuple[PyTree, dict[str, Any]]:

@@ -1,7 +1,7 @@
 """Carries any arguments through `jit`: NNX objects with their ties, and static leaves."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -36,23 +36,25 @@ class Flat:
         return self.structure.build(self.arrays)
 
 
-def flatten(tree: PyTree, graph: Graph | None = None) -> Flat:
-    """Flattens a tree. Python numbers are traced as by `jit`, except for booleans and in Equinox.
+def flatten(tree: PyTree) -> Flat:
+    """Flattens a tree. Every leaf that is no array is static."""
+    return _flattened(Graph(tree), is_array)
 
-    Args:
-      graph: `Graph(tree)`, if that has been made already.
-    """
-    graph = graph or Graph(tree)
+
+def flatten_arguments(graph: Graph) -> Flat:
+    """Flattens arguments. Python's numbers are traced, but for booleans and in Equinox."""
+    traced = (
+        is_array(x) or (type(x) in (int, float, complex) and not is_equinox(outer))
+        for outer in jax.tree.leaves(graph.pure, is_leaf=is_equinox)
+        for x in jax.tree.leaves(outer)
+    )
+    return _flattened(graph, lambda _: next(traced))
+
+
+def _flattened(graph: Graph, is_traced: Callable[[Any], bool]) -> Flat:
     leaves, treedef = jax.tree.flatten(graph.pure)
-    traced = list(map(is_array, leaves))
-    if not all(traced):
-        traced = [
-            is_array(x) or (type(x) in (int, float, complex) and not is_equinox(outer))
-            for outer in jax.tree.leaves(graph.pure, is_leaf=is_equinox)
-            for x in jax.tree.leaves(outer)
-        ]
-    static = tuple(None if is_traced else x for x, is_traced in zip(leaves, traced, strict=True))
-    arrays = [x for x, is_traced in zip(leaves, traced, strict=True) if is_traced]
+    static = tuple(None if is_traced(x) else x for x in leaves)
+    arrays = [x for x, kept in zip(leaves, static, strict=True) if kept is None]
     return Flat(arrays, Structure(treedef, static, graph.merge))
 
 

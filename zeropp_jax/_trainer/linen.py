@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from zeropp_jax import _checks
+from zeropp_jax._pytree.trainable import is_overwritten
 from zeropp_jax._pytree.tree import PyTree, named_arrays, path_name, split_arrays
 
 Collections = dict[str, PyTree]
@@ -40,6 +41,18 @@ class Mutable:
         if not (found := {x: params[x] for x in keys if x in names}):
             return params, {}
         return type(params)({x: params[x] for x in keys if x not in found}), found
+
+
+def check_clear(weights: PyTree) -> None:
+    """Raises if there may be a collection that Linen would not train, but any other tree would."""
+    if isinstance(weights, Mapping) and isinstance(weights.get("params"), Mapping):
+        others = [x for x in weights if x != "params" and not is_overwritten(str(x))]
+        if unclear := [x for x in others if isinstance(weights[x], Mapping)]:
+            raise ValueError(
+                f"The parameters have {unclear[0]!r} beside 'params', like a Linen collection. If "
+                "it is state or constant, list it and any others in mutable=. To train it, pass "
+                "trainable=True."
+            )
 
 
 def join(weights: PyTree, collections: Collections) -> PyTree:

@@ -1,5 +1,6 @@
-"""Notices SIGTERM, so that a job can save before it ends."""
+"""Notices SIGTERM, so that a job can save before it ends. A signal is the whole process's."""
 
+import dataclasses
 import signal
 import threading
 from typing import Any
@@ -20,34 +21,40 @@ class Preempted(SystemExit):
         self.step = step
 
 
-class Preemption:
-    """Tells all processes, at one and the same step, that any of them has had SIGTERM."""
+@dataclasses.dataclass
+class _Notice:
+    has_come: bool = False
+    users_handler: Any = None  # While a lone process has ours.
 
-    def __init__(self) -> None:
-        self._warned = False
-        self._previous: Any = None
 
-    def reached(self, step: int) -> bool:
-        """Returns whether to save now and end. All processes must call it at every step."""
-        if jax.distributed.is_initialized():  # JAX catches the signal then.
-            is_caught = jax.config.jax_enable_preemption_service
-            return is_caught and multihost_utils.reached_preemption_sync_point(step)
-        if self._previous is None and threading.current_thread() is threading.main_thread():
-            self._previous = signal.signal(signal.SIGTERM, self._note) or signal.SIG_DFL
-        return self._warned
+_NOTICE = _Notice()
 
-    def count_from(self, step: int) -> None:
-        """Says that a run resumes at `step`. JAX would else agree on a step that has passed."""
-        if jax.distributed.is_initialized():
-            self.reached(step)
 
-    def stop(self) -> bool:
-        """Lets SIGTERM end a lone process again. Returns whether one has come."""
-        warned, self._warned = self._warned, False
-        if self._previous is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, self._previous)
-            self._previous = None
-        return warned
+def count(step: int) -> None:
+    """Is told every step. In a job JAX catches the signal, and all processes see it at one."""
+    if jax.distributed.is_initialized() and jax.config.jax_enable_preemption_service:
+        _NOTICE.has_come |= multihost_utils.reached_preemption_sync_point(step)
 
-    def _note(self, *_: object) -> None:
-        self._warned = True
+
+def listen() -> bool:
+    """Returns whether SIGTERM has come. From now on it does not end a lone process by itself."""
+    if not jax.distributed.is_initialized() and _NOTICE.users_handler is None and _is_main():
+        _NOTICE.users_handler = signal.signal(signal.SIGTERM, _note) or signal.SIG_DFL
+    return _NOTICE.has_come
+
+
+def stop() -> bool:
+    """Undoes `listen`. Returns whether SIGTERM has come, and forgets that."""
+    if _NOTICE.users_handler is not None and _is_main():
+        signal.signal(signal.SIGTERM, _NOTICE.users_handler)
+        _NOTICE.users_handler = None
+    has_come, _NOTICE.has_come = _NOTICE.has_come, False
+    return has_come
+
+
+def _note(*_: object) -> None:
+    _NOTICE.has_come = True
+
+
+def _is_main() -> bool:
+    return threading.current_thread() is threading.main_thread()

@@ -45,6 +45,8 @@ def restored_params(
         x = read[path]
         x = reset_changed(x, saved.pop(masters[path])) if path in masters else x
         read[path] = x.astype(wanted[path].dtype)
+        if not (jnp.isfinite(read[path]) == jnp.isfinite(x)).all():
+            raise ValueError(f"params/{path} is too large for {read[path].dtype}: keep its dtype.")
         if read[path].dtype.itemsize == 2:
             precise[path] = x.astype(jnp.float32)
     return graph.merge(_filled(plan, graph.pure, read, bare="value")), precise

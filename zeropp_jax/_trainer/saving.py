@@ -4,17 +4,18 @@ import json
 import os
 import weakref
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import jax
 
 from zeropp_jax import _checks
+from zeropp_jax._distributed.shared_folder import shared_folder
+from zeropp_jax._pytree.nnx_graph import Graph
+from zeropp_jax._pytree.tree import split_arrays
 from zeropp_jax._sharding import multihost
 from zeropp_jax._sharding.mesh_info import MeshInfo
-from zeropp_jax._trainer import position
-from zeropp_jax._trainer.preemption import Preempted, Preemption
+from zeropp_jax._trainer import position, preemption
 from zeropp_jax._trainer.state import TrainState
-
-if TYPE_CHECKING:
-    from zeropp_jax._trainer.checkpoints import Writer
 
 Folder = str | os.PathLike[str]
 Settings = Mapping[str, Any] | None
@@ -24,9 +25,10 @@ class Saver:
     """A trainer's checkpoint folders. Orbax is imported only once one is used."""
 
     def __init__(self, mesh_info: MeshInfo) -> None:
-        self._mesh_info, self._preemption = mesh_info, Preemption()
-        self._writers: dict[str, Writer] = {}
-        self._held: dict[str, weakref.ref[TrainState]] = {}  # The last saved or restored there.
+        self._mesh_info = mesh_info
+        self._checked: set[str] = set()
+        # For each folder, the arrays of the state that was last saved there or restored from there.
+        self._held: dict[str, list[weakref.ref[jax.Array]]] = {}
 
     def save(
         self,
@@ -38,43 +40,38 @@ class Saver:
         keep: Any,
     ) -> None:
         """Implements `Trainer.save`, which documents the arguments."""
+        from zeropp_jax._trainer import checkpoints
+
         every = None if every is None else _checks.integer("every", every, 1)
         keep = None if keep is None else _checks.integer("keep", keep, 1)
         position.check_data(data)
         folder, settings = _resolved(folder), _as_json(settings)
-        writer = self._writer(folder, keep)
-        is_saved = folder in self._held and self._held[folder]() is state
-        if not is_saved:
-            writer.check_is_new(state)
-        preempted = every is not None and self._preemption.reached(state.step)
-        if not is_saved and (every is None or preempted or state.step % every == 0):
+        preempted = every is not None and preemption.listen()
+        is_due = every is None or preempted or state.step % every == 0
+        if folder not in self._checked:  # At the first call, and not hours later.
+            shared_folder(folder)
+            self._is_new(folder, state)
+            self._checked.add(folder)
+        if is_due and self._is_new(folder, state):
             run = {"settings": settings, "skipped_steps": int(state._skips.total)}
-            writer.save(state, run | position.saved(self._mesh_info, data))
-            self._held[folder] = weakref.ref(state)
+            checkpoints.write(folder, state, run | position.saved(self._mesh_info, data), keep)
+            self.note(folder, state)
         if every is None or preempted:
-            for x in self._writers.values():
-                x.wait()
-            if self._preemption.stop() or preempted:
-                raise Preempted(state.step)
+            checkpoints.wait()
+            if preemption.stop():
+                raise preemption.Preempted(state.step)
 
     def find(self, folder: Folder, step: int | None, settings: Settings) -> tuple[Any, ...] | None:
         """Returns the step, the path and the `run` of the checkpoint to restore, if any."""
         from zeropp_jax._trainer import checkpoints
 
         folder, settings = _resolved(folder), _as_json(settings)
-        if folder in self._writers:
-            self._writers[folder].wait()
-        steps = checkpoints.whole_steps(folder)
+        steps = self._steps(folder)
         if step is not None and _checks.integer("step", step) not in steps:
             raise ValueError(f"{folder} has no checkpoint of step {step}, only {sorted(steps)}.")
-        step = max(steps, default=None) if step is None else int(step)
-        if len(seen := set(multihost.from_each_process(self._mesh_info, step).values())) > 1:
-            raise ValueError(
-                f"The hosts find different checkpoints in {folder}, of the steps {seen}: use a "
-                "folder on a file system that all hosts mount, or a gs:// bucket."
-            )
-        if step is None:
+        if not steps:
             return None
+        step = max(steps) if step is None else int(step)
         run = checkpoints.read_run(steps[step])
         for name, value in settings.items():
             if (saved := run.get("settings", {}).get(name)) != value:
@@ -84,18 +81,38 @@ class Saver:
                 )
         return step, steps[step], run
 
-    def note_restored(self, folder: Folder, state: TrainState) -> None:
-        self._held[_resolved(folder)] = weakref.ref(state)
-        self._preemption.count_from(state.step)
+    def note(self, folder: Folder, state: TrainState) -> None:
+        """Remembers that the folder has this very state, so that saving it again does nothing."""
+        self._held[_resolved(folder)] = list(map(weakref.ref, _arrays(state)))
 
-    def _writer(self, folder: str, keep: int | None) -> "Writer":
-        if folder in self._writers and self._writers[folder].keep != keep:
-            self._writers.pop(folder).wait()
-        if folder not in self._writers:
-            from zeropp_jax._trainer.checkpoints import Writer
+    def _is_new(self, folder: str, state: TrainState) -> bool:
+        """Returns whether the folder lacks this state. Raises if it has another in its place."""
+        latest = max(self._steps(folder), default=-1)
+        if latest < state.step:
+            return True
+        held = [id(x()) for x in self._held.get(folder, ())]
+        if latest == state.step and held == list(map(id, _arrays(state))):
+            return False
+        raise ValueError(
+            f"{folder} has a checkpoint of step {latest}, and this state is at step {state.step}: "
+            "go on from that one with restore, remove its folder, or save somewhere else."
+        )
 
-            self._writers[folder] = Writer(folder, keep)
-        return self._writers[folder]
+    def _steps(self, folder: str) -> dict[int, Any]:
+        from zeropp_jax._trainer import checkpoints
+
+        steps = checkpoints.whole_steps(folder)
+        seen = set(multihost.from_each_process(self._mesh_info, max(steps, default=None)).values())
+        if len(seen) > 1:
+            raise ValueError(
+                f"The hosts find different checkpoints in {folder}, of the steps {seen}: use a "
+                "folder on a file system that all hosts mount, or a gs:// bucket."
+            )
+        return steps
+
+
+def _arrays(state: TrainState) -> list[jax.Array]:
+    return split_arrays(Graph((state.params, state.opt_state)).pure)[0]
 
 
 def _resolved(folder: Folder) -> str:

@@ -61,6 +61,8 @@ class Step:
     def mask(self, params: PyTree) -> Any:
         """Returns `trainable` for the parameters without their mutable collections."""
         weights, collections = self.mutable.split(params)
+        if self.trainable is None and self.mutable.names is None:
+            linen.check_clear(weights)
         if not collections:
             return self.trainable
         mask = self.trainable(params) if callable(self.trainable) else self.trainable
@@ -76,12 +78,11 @@ class Step:
     def optimized(self, params: PyTree) -> PyTree:
         """Returns the tree that `tx` sees: the parameters, with `None` for all but trained leaves.
 
-        As in Flax's own loops, mutable collections and a module's other Variables are left out.
+        As for `nnx.Optimizer`, a module's other Variables are left out.
         """
         roles = self.roles(params)
-        weights = self.mutable.split(params)[0]
         trained = {p for p, x in roles.items() if x is Role.TRAINED and not is_overwritten(p)}
-        kept = map_arrays(lambda path, x: x if path in trained else None, Graph(weights).pure)
+        kept = map_arrays(lambda path, x: x if path in trained else None, Graph(params).pure)
         return without_variables(without(kept, _is_other_leaf), lambda x: not named_arrays(x))
 
     def optimizer(self, optimized: PyTree) -> optax.GradientTransformationExtraArgs:

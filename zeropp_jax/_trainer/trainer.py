@@ -11,25 +11,21 @@ import numpy as np
 
 from zeropp_jax import _checks
 from zeropp_jax._batch.shard import shard_batch
-from zeropp_jax._errors import announce, warn
 from zeropp_jax._params.shard import shard_params
 from zeropp_jax._pytree.nnx_graph import Graph
 from zeropp_jax._pytree.tree import (
     PyTree,
-    batch_dim_of,
     is_array,
-    named_arrays,
     path_name,
-    with_arrays,
 )
 from zeropp_jax._report.audit import Audit, audit
 from zeropp_jax._report.build import report
 from zeropp_jax._report.report import Report
 from zeropp_jax._sharding import multihost
-from zeropp_jax._tables import as_bytes
-from zeropp_jax._trainer import flat, position, quantization_errors
+from zeropp_jax._trainer import first_step, flat, position, preemption, quantization_errors
 from zeropp_jax._trainer.compiled import CompiledStep, frozen_positions, on_devices, strongly_typed
 from zeropp_jax._trainer.evaluation import evaluator, shard_any_batch
+from zeropp_jax._trainer.placing import placed, with_numbers_as_arrays
 from zeropp_jax._trainer.quantization_errors import QuantizationErrors
 from zeropp_jax._trainer.saving import Folder, Saver
 from zeropp_jax._trainer.state import Skips, TrainState
@@ -37,8 +33,6 @@ from zeropp_jax._trainer.step import Step
 
 # The host looks at a step's count of skips this many steps later, when it has long arrived.
 _LAG = 8
-# Unplanned traffic is large if it is above both this share of the planned, and these bytes.
-_UNPLANNED_SHARE, _UNPLANNED_BYTES = 0.25, 2**14
 
 
 class Trainer:
@@ -58,9 +52,9 @@ class Trainer:
 
         The state has its own copy of each leaf that steps change. Drop yours to free the memory.
         """
-        params = flat.flatten(shard_params(self._plan, with_arrays(params)))
+        params = flat.flatten(shard_params(self._plan, with_numbers_as_arrays(params)))
         frozen = frozen_positions(self._step, params.build())
-        changing = {i: x for i, x in enumerate(params.arrays) if i not in frozen and is_array(x)}
+        changing = {i: x for i, x in enumerate(params.arrays) if i not in frozen}
         shardings = {i: x.sharding for i, x in changing.items()}
         copy = lambda xs: {i: strongly_typed(jnp.copy(x)) for i, x in xs.items()}  # noqa: E731
         copies = jax.jit(copy, out_shardings=shardings)(changing)
@@ -85,12 +79,12 @@ class Trainer:
         """
         compiled, arrays, arguments, objects = self._prepare(state, batch, rest, kwargs)
         if compiled not in self._audited:
-            self._check_batch_size(arguments.build()[0])
-            self._check_traffic(compiled, arrays, arguments)
+            self._check_first_step(compiled, arrays, arguments)
         self._check_skips(state)
         new, metrics, changes = compiled(arrays, arguments)
         flat.apply_changes(objects, changes)
         self._skips.append(metrics.pop("skipped_in_a_row"))
+        preemption.count(int(state.step) + 1)
         return new.replace(step=int(state.step) + 1), metrics
 
     def evaluate(
@@ -107,12 +101,12 @@ class Trainer:
         An NNX module is in its `eval` mode, and the state is not changed. The batch may have any
         number of rows, and the processes different numbers.
         """
-        _check_state(state)
+        state = self._checked(state)
         given = shard_any_batch(self._plan, _checked_batch(batch)), rest, kwargs
         objects = Graph(given)
-        inputs = flat.flatten(state.params), flat.flatten(given, objects)
+        inputs = flat.flatten(state.params), flat.flatten_arguments(objects)
         flat.key_of(*inputs)
-        out, changes = self._evaluate(fn or self._step.loss_fn, *inputs).build()
+        out, changes = self._evaluate(_hashable(fn or self._step.loss_fn), *inputs).build()
         flat.apply_changes(objects, changes)
         return out
 
@@ -124,7 +118,7 @@ class Trainer:
         data: Any = None,
         settings: Mapping[str, Any] | None = None,
         every: int | None = None,
-        keep: int | None = 2,
+        keep: int | None = None,
     ) -> None:
         """Saves an Orbax checkpoint as `folder/STEP`, and returns when it is whole.
 
@@ -136,10 +130,9 @@ class Trainer:
           settings: JSON that `restore` compares, such as the name of the data set.
           every: For a call after each step. Only every so many steps are then saved, in the
             background. After a SIGTERM the step is saved, and `Preempted` is raised.
-          keep: How many of the latest checkpoints stay in the folder. `None` keeps all.
+          keep: How many of the latest checkpoints stay in the folder. By default none is deleted.
         """
-        _check_state(state)
-        self._saver.save(folder, state, data, settings, every, keep)
+        self._saver.save(folder, self._checked(state), data, settings, every, keep)
 
     def restore(
         self,
@@ -166,7 +159,7 @@ class Trainer:
 
         position.check_data(data)
         found = self._saver.find(folder, step, settings)
-        params = like.params if isinstance(like, TrainState) else with_arrays(like)
+        params = with_numbers_as_arrays(like.params if isinstance(like, TrainState) else like)
         if found is None:
             if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(like)):
                 raise ValueError(f"{folder} has no checkpoint, and `like` no values to start from.")
@@ -179,12 +172,13 @@ class Trainer:
         if data is not None:
             position.restore(self._plan.mesh_info, data, run)
         state = self._state(params, opt_state, number, run.get("skipped_steps", 0))
-        self._saver.note_restored(folder, state)
+        self._saver.note(folder, state)
+        preemption.count(state.step)  # Else JAX would agree on a step that has long passed.
         return state
 
     def report(self, state: TrainState, batch: PyTree, /, *rest: Any, **kwargs: Any) -> Report:
         """Returns `Zero.report` for this trainer's step."""
-        _check_state(state)
+        state = self._checked(state)
         loss, parts, weights, args = self._step.call_of(state, self._sharded(batch), rest)
         kwargs = kwargs | {"weight_copy": state.weight_copy}
         mask = self._step.mask(state.params)
@@ -206,12 +200,26 @@ class Trainer:
 
     def _new_opt_state(self, params: PyTree) -> PyTree:
         optimized = self._step.optimized(params)
-        return jax.tree.map(strongly_typed, self._step.optimizer(optimized).init(optimized))
+        try:
+            return jax.tree.map(strongly_typed, self._step.optimizer(optimized).init(optimized))
+        except ValueError as error:
+            error.add_note(
+                "A trainer gives tx the whole tree of parameters, with None for what is not "
+                "trained. Of an NNX module it gives the state of the trained Variables."
+            )
+            raise
 
     def _state(self, params: PyTree, opt_state: PyTree, step: int, skipped: int) -> TrainState:
         everywhere = self._plan.mesh_info.sharding(jax.P())
         skips = Skips(*(multihost.from_whole(np.int32(x), everywhere) for x in (skipped, 0)))
         return TrainState(params, opt_state, step, self._step.weight_copy(params), skips)
+
+    def _checked(self, state: Any) -> TrainState:
+        if not isinstance(state, TrainState):
+            raise ValueError(f"state is a {type(state).__name__}: pass what Trainer.init returned.")
+        if isinstance(state._skips.total, jax.Array) and state._skips.total.is_deleted():
+            raise ValueError("This state has been donated to a step: use the one that it returned.")
+        return placed(self._plan, state)
 
     def _sharded(self, batch: PyTree) -> PyTree:
         return shard_batch(self._plan.mesh_info, _checked_batch(batch), self._plan.batch_dim)
@@ -219,10 +227,10 @@ class Trainer:
     def _prepare(
         self, state: TrainState, batch: PyTree, rest: Any, kwargs: Any
     ) -> tuple[CompiledStep, flat.Flat, flat.Flat, Graph]:
-        _check_state(state)
+        state = self._checked(state)
         given = self._sharded(batch), rest, kwargs
         objects = Graph(given)
-        arrays, arguments = on_devices(state), flat.flatten(given, objects)
+        arrays, arguments = on_devices(state), flat.flatten_arguments(objects)
         if (compiled := self._compiled.get(key := flat.key_of(arrays, arguments))) is None:
             compiled = self._compiled[key] = CompiledStep(self._step, state, self._options)
         return compiled, arrays, arguments, objects
@@ -231,30 +239,13 @@ class Trainer:
         inputs = compiled.inputs(arrays, arguments)
         return audit(self._plan.mesh_info, self._options, compiled.jitted, inputs, {})
 
-    def _check_batch_size(self, batch: PyTree) -> None:
-        dims = ((x, batch_dim_of(x, self._plan.batch_dim)) for _, x in named_arrays(batch))
-        rows = [x.shape[dim] for x, dim in dims if dim is not None]
-        if self._batch_size and rows and self._batch_size not in rows:
-            warn(
-                f"The config's batch has {self._batch_size} rows, but this one has {rows[0]} in "
-                "all processes together. Unlike DeepSpeed's, a step takes all its micro-batches."
-            )
-
-    def _check_traffic(self, compiled: CompiledStep, *inputs: flat.Flat) -> None:
-        """Warns, or raises if the plan is strict, if much of a step's traffic is not the plan's."""
-        found = self._audit(compiled, *inputs) if self._plan.mesh_info.nodes > 1 else Audit(())
-        planned = found.cross_node_bytes - found.unplanned_bytes
-        if found.unplanned_bytes > max(_UNPLANNED_SHARE * planned, _UNPLANNED_BYTES):
-            largest = Audit(tuple(x for x in found.collectives if not x.planned))
-            rows = str(largest).splitlines()[2:8]
-            announce(
-                f"Beside the plan's {as_bytes(planned)}, each step sends "
-                f"{as_bytes(found.unplanned_bytes)} into a node, which are not compressed:\n  "
-                + "\n  ".join(rows)
-                + "\nChange those lines so that they mix no rows of different devices. For a "
-                "teacher, freeze it among the parameters, and for Muon, use replica_axis.",
-                strict=self._plan.strict,
-            )
+    def _check_first_step(
+        self, compiled: CompiledStep, arrays: flat.Flat, arguments: flat.Flat
+    ) -> None:
+        rows = first_step.rows_of(self._plan, arguments.build()[0])
+        first_step.check_batch_size(rows, self._batch_size)
+        if self._plan.mesh_info.nodes > 1:
+            first_step.check_traffic(self._plan, self._audit(compiled, arrays, arguments), rows)
         self._audited.add(compiled)
 
     def _check_skips(self, state: TrainState) -> None:
@@ -272,11 +263,13 @@ class Trainer:
             )
 
 
-def _check_state(state: Any) -> None:
-    if not isinstance(state, TrainState):
-        raise ValueError(f"state is a {type(state).__name__}: pass what Trainer.init returned.")
-    if isinstance(state._skips.total, jax.Array) and state._skips.total.is_deleted():
-        raise ValueError("This state has been donated to a step: use the one that it returned.")
+def _hashable(f: Any) -> Any:
+    """Returns `f`, or for a callable object that `jit` could not look up, its bound method."""
+    try:
+        hash(f)
+    except TypeError:
+        return f.__call__
+    return f
 
 
 def _checked_batch(batch: PyTree) -> PyTree:
