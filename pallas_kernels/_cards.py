@@ -71,7 +71,8 @@ def _first_use(device: Any) -> str | None:
     if wrong:
         raise RuntimeError(
             f"On {device.device_kind!r} with JAX {jax.__version__}, the Mosaic GPU kernels give "
-            f"other results than XLA for {' and '.join(wrong)}, so they are not safe to train with. "
-            'Pass implementation="xla", and please report this with the output of `zeropp check`.'
+            f"other results than XLA for {' and '.join(wrong)}, so they are not safe to train "
+            'with. Pass implementation="xla", and please report this with the output of '
+            "`zeropp check`."
         )
     return None

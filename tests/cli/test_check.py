@@ -30,6 +30,7 @@ def on_each_host(folder, code):
     return dict(PYTHONPATH=f"{folder}:{Path(__file__).parents[1] / 'support'}")
 
 
+@pytest.mark.slow
 def test_simulated_nodes(tmp_path):
     done = zeropp(
         tmp_path, "check", "--simulate=2x2", "--params=7B", "--json", prefix=on_loopback()

@@ -226,7 +226,7 @@ def test_bad_input_gets_one_line_and_no_file(tmp_path, capfd, run, out):
             [],
             "--tree, from 0, 1, 2",
         ),
-        (saved(tmp_path / "complex", {"z": ONE * 1j}), [], "cannot hold the complex64 array z"),
+        (saved(tmp_path / "int4", {"z": ONE.astype(jnp.int4)}), [], "cannot hold the int4 array z"),
     ]:
         assert message in refusal(capfd, "export", checkpoint, out, *options)
     assert "no folder" in refusal(capfd, "export", run, out.parent / "a/b")

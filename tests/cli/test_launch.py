@@ -195,6 +195,7 @@ def test_a_failure_ends_the_job_with_its_status(tmp_path, cluster, code, status,
         assert ending(launcher) == (status, f"beta failed first: exit status {status}{cause}")
 
 
+@pytest.mark.slow
 def test_processes_that_will_not_end_are_killed(tmp_path, cluster):
     with sleepers(tmp_path, cluster, "stubborn") as (launcher, _):
         do(tmp_path, "import atexit; atexit.register(time.sleep, 100); sys.exit(3)")
@@ -230,6 +231,7 @@ def test_the_job_ends_with_the_launcher(tmp_path, request, remote, number):
             assert ending(launcher) == (128 + number, f"stopped by {number.name}")
 
 
+@pytest.mark.slow
 def test_sigterm_leaves_time_to_save_and_ctrl_c_cuts_it_short(tmp_path, cluster):
     with sleepers(tmp_path, [*cluster, "--grace", "100"], "stubborn") as (launcher, pids):
         # It exits at once, and goes on saving for longer than a failed script would get.
@@ -300,6 +302,7 @@ def test_a_traceback_starts_in_the_script(tmp_path):
     assert f"there is no script missing.py in {tmp_path}" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_host_that_never_answers(tmp_path, cluster, ssh_folder, ssh_port):
     with sshd.silent_port() as port:
         aliases = {"alpha": ("127.0.0.1", ssh_port), "beta": ("127.0.0.1", port)}
@@ -323,6 +326,7 @@ def test_a_second_job_on_the_same_port_starts_nowhere(tmp_path, cluster):
         launcher.kill()
 
 
+@pytest.mark.slow
 def test_a_job_that_ended_while_the_launcher_was_suspended_is_no_success(tmp_path, cluster):
     with sleepers(tmp_path, [*cluster, "--timeout", "3"], "polite") as (launcher, pids):
         launcher.send_signal(signal.SIGSTOP)
@@ -332,6 +336,7 @@ def test_a_job_that_ended_while_the_launcher_was_suspended_is_no_success(tmp_pat
     assert (status, "heard nothing from the launcher" in message) == (255, True)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("namespaces_work")
 def test_a_host_that_is_cut_off_ends_its_own_processes(tmp_path, ssh_folder):
     if os.geteuid() != 0 or "4294967295" not in open("/proc/self/uid_map").read():  # noqa: SIM115
@@ -385,6 +390,7 @@ def test_ssh_port_and_a_host_that_refuses(tmp_path, cluster, ssh_folder, ssh_por
     assert (done.returncode, printed(done)) == (0, {"alpha": 1, "beta": 1})
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_sshs_commands(tmp_path, cluster):
     with started(tmp_path, "ssh", *cluster, "trap '' TERM; sleep 100 & echo $!; wait") as process:
         wait_for(lambda: (tmp_path / "out").read_text().count("\n") == 2)

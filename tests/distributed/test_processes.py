@@ -92,6 +92,7 @@ def test_two_processes_evaluate_save_and_export_together(tmp_path):
         trainer.restore(tmp_path / "positions", {"w": w}, data=worker.Counter(0))
 
 
+@pytest.mark.slow
 def test_an_exception_ends_the_peer_that_waits_in_a_collective(tmp_path):
     words = ["launch", "--simulate", "2x1", worker.__file__, "fail"]
     with started(tmp_path, *words, prefix=on_loopback()) as launcher:

@@ -29,6 +29,7 @@ def run_page(name):
     return variables
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [
@@ -68,6 +69,7 @@ def test_the_memory_page_offloads():
     assert run_page("docs/memory.md")["opt_state"][0].nu.sharding.memory_kind == "pinned_host"
 
 
+@pytest.mark.slow
 def test_the_nnx_model_trains():
     losses = run_page("docs/models.md")["losses"]
     assert 0 < losses[-1] < losses[0]

@@ -104,6 +104,7 @@ def test_a_preempted_job_saves_and_resumes_where_it_was(tmp_path):
     assert latest("run") == second
 
 
+@pytest.mark.slow
 def test_bad_input_gets_one_line(tmp_path):
     (tmp_path / "short one.txt").write_text(TEXT)
     for args, message in [

@@ -74,6 +74,7 @@ def test_frozen_weights_cross_nodes_once_a_step_or_with_a_copy_never():
     assert held == pytest.approx(2 * FROZEN / 4, abs=16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mesh", "stage"),
     [

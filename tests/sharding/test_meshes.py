@@ -202,6 +202,7 @@ def test_code_that_names_explicit_axes_keeps_its_types_with_or_without_jit(devic
             assert jax.typeof(y).sharding.spec[0] == ROWS or devices == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "axes", "shards", "local_size"),
     [

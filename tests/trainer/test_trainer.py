@@ -213,6 +213,7 @@ def test_large_unplanned_traffic_is_named_before_the_first_step(strict):
         trainer.step(state, x)  # A second warning would be an error.
 
 
+@pytest.mark.slow
 def test_its_report_and_audit_count_the_copy_and_the_micro_batches():
     zero = zpp.Zero.from_recipe(mesh_of("2x2"), "g3w1", compute_dtype=jnp.bfloat16)
     trainer = zero.trainer(loss_fn, ADAMW, microbatches=3)

@@ -189,6 +189,7 @@ def with_a_scanned_penalty(p, x):
 STACK, LAYER = (normal(layer_shapes(*stack), scale=0.1) for stack in [(3,), ()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("f", "params", "name"),
     [

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from zeropp_jax._cli.agent.protocol import MODULE, PROGRAM, SCRIPT
 from zeropp_jax._cli.arguments import Parser, rest, whole_number
-from zeropp_jax._cli.remote import group, job, tasks
+from zeropp_jax._cli.remote import group, job, output, tasks
 from zeropp_jax._distributed import env
 
 _LONGEST_PAUSE_SECONDS = 60
@@ -78,4 +78,5 @@ def _exit_on_signals() -> Iterator[None]:
 
 
 def _say(line: str) -> None:
-    print(f"zeropp launch: {line}", file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):  # A signal's handler could not interrupt a `print`.
+        os.write(output.STDERR, f"zeropp launch: {line}\n".encode(errors="replace"))
