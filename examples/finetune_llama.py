@@ -58,10 +58,8 @@ def finetune(args: argparse.Namespace) -> None:
     tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
     trainer = zero.trainer(model.loss, tx, **options)
 
-    folder, settings = (
-        args.checkpoints,
-        dict(model=args.model, data=training.checksum, seed=args.seed),
-    )
+    folder = args.checkpoints
+    settings = dict(model=args.model, data=training.checksum, seed=args.seed)
     start = functools.partial(trainer.restore, folder, data=data, settings=settings)
     state = start(params) if folder else trainer.init(params)
     del params  # The state has its own.

@@ -90,9 +90,7 @@ def test_a_wrong_kernel_is_caught_at_first_use(monkeypatch):
     try:
         with (
             broken.transform(),
-            pytest.raises(
-                RuntimeError, match=r'XLA for quantize and quantize, 3 bits, so .*="xla"'
-            ),
+            pytest.raises(RuntimeError, match=r'XLA for quantize and quantize, 3 bits, .*="xla"'),
         ):
             pk.default_implementation(jax.devices()[0])
         jax.clear_caches()

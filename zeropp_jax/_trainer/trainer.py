@@ -13,11 +13,7 @@ from zeropp_jax import _checks
 from zeropp_jax._batch.shard import shard_batch
 from zeropp_jax._params.shard import shard_params
 from zeropp_jax._pytree.nnx_graph import Graph
-from zeropp_jax._pytree.tree import (
-    PyTree,
-    is_array,
-    path_name,
-)
+from zeropp_jax._pytree.tree import PyTree, is_array, path_name
 from zeropp_jax._report.audit import Audit, audit
 from zeropp_jax._report.build import report
 from zeropp_jax._report.report import Report
