@@ -1,4 +1,4 @@
-"""Installs each extra by itself, as users do, and starts what it is for."""
+"""Installs each extra by itself, and starts what it is for."""
 
 import subprocess
 import tempfile
@@ -22,27 +22,29 @@ ACCELERATORS = "cuda", "cuda12"
 ELSEWHERE = "dev", "cuda-compiler", "tpu"
 
 
-def check(extra: str, folder: Path) -> None:
-    def python(*args: str | Path) -> None:
-        command = [folder / "bin/python", "-E", *args]
+def check(extra: str, folder: Path, uv: Path) -> None:
+    def run(*command: str | Path) -> None:
         subprocess.run(command, check=True, cwd=ROOT, stdout=subprocess.DEVNULL)
 
-    venv.create(folder, with_pip=True)
-    install = "-m", "pip", "install", "--disable-pip-version-check", "--no-compile"
+    venv.create(folder)
+    python = folder / "bin/python"
+    install = uv, "--quiet", "pip", "install", "--python", python
     if extra in ACCELERATORS:
-        python(*install, "uv")  # Even for a dry run, pip may download each wheel.
-        python("-m", "uv", "--quiet", "pip", "install", "--dry-run", f".[{extra},examples]")
+        run(*install, "--dry-run", f".[{extra},examples]")
     else:
-        python(*install, f".[{extra}]")
-        python(*PROGRAMS[extra])
+        run(*install, f".[{extra}]")
+        run(python, "-E", *PROGRAMS[extra])
         if "example" in extra:
-            python("-c", "import flax.linen, flax.nnx")
+            run(python, "-E", "-c", "import flax.linen, flax.nnx")
 
 
 if __name__ == "__main__":
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    for extra in project["optional-dependencies"]:
-        if extra not in ELSEWHERE:
-            print(f"zeropp-jax[{extra}]", flush=True)
-            with tempfile.TemporaryDirectory() as scratch:
-                check(extra, Path(scratch))
+    with tempfile.TemporaryDirectory() as scratch:
+        tools = Path(scratch, "tools")  # With pip, these installs would take minutes.
+        venv.create(tools, with_pip=True)
+        subprocess.run([tools / "bin/python", "-m", "pip", "--quiet", "install", "uv"], check=True)
+        for extra in project["optional-dependencies"]:
+            if extra not in ELSEWHERE:
+                print(f"zeropp-jax[{extra}]", flush=True)
+                check(extra, Path(scratch, extra), tools / "bin/uv")

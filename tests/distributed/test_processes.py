@@ -171,7 +171,7 @@ def test_a_job_that_loses_a_worker_in_a_step_and_in_a_save_finishes(tmp_path, cl
     assert attempts.tolist() == [0, 0, 0, 1, 1, 2, 2, 2, 2]
     assert steps.tolist() == [1, 2, 3, 3, 4, 3, 4, 5, 6]
     np.testing.assert_allclose(losses, [unbroken[step] for step in steps], rtol=1e-6)
-    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["4", "6"]
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["2", "4", "6"]
 
 
 def test_a_shared_folder_alone(tmp_path, monkeypatch):

@@ -47,7 +47,7 @@ TINY = "--width", "32", "--layers", "1", "--context", "8", "--batch-size", "4", 
 
 @pytest.mark.slow
 def test_a_checkpoint_resumes_under_weight_differences(tmp_path):
-    words = "--layers", "1", "--context", "8", "--checkpoints", tmp_path
+    words = "--layers", "1", "--context", "8", "--sample", "1", "--checkpoints", tmp_path
     assert run(*words, "--steps", "20", "--recipe", "unquantized").returncode == 0
     done = run(*words, "--steps", "40", "--recipe", "int2-differences", "--microbatches", "2")
     assert re.search("after step 20,.*2, summed in each node.*int2/64", done.stdout, re.S), (

@@ -183,19 +183,15 @@ def unlucky(zero):
     """Rank 1 dies inside step 4 of the first attempt, and inside step 4's save of the second."""
     attempt, rank = int(os.environ["ZEROPP_RESTART_COUNT"]), jax.process_index()
 
-    def die_at(step):
-        if (attempt, rank, step) == (0, 1, 4):
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    def loss(params, x, step):
-        jax.debug.callback(die_at, step)
-        return loss_fn(params, x)
-
-    trainer, data = zero.trainer(loss, OPTIMIZER), Counter(1)
+    trainer, data = zero.trainer(loss_fn, OPTIMIZER), Counter(1)
     state = trainer.restore("checkpoints", zero.init(init, jax.random.key(0)), data=data)
     while state.step < STEPS:
         rows = np.split(batch(data.at), jax.process_count())[rank]
-        state, metrics = trainer.step(state, rows, state.step + 1)
+        if (attempt, rank, state.step) == (0, 0, 3):
+            time.sleep(100)  # So that rank 1 waits in the step's first collective.
+        if (attempt, rank, state.step) == (0, 1, 3):
+            threading.Timer(1, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        state, metrics = trainer.step(state, rows)
         data.at += 1
         with open(f"losses{rank}", "a") as file:
             print(attempt, state.step, float(metrics["loss"]), file=file)
