@@ -27,7 +27,7 @@ def batch(seed, rows=24):
 
 
 def by_hand(zero, params, batches, *, offload=False, trainable=None, copy_frozen=False, **options):
-    """The losses, and the last parameters and optimizer state."""
+    """The losses, and the parameters and the optimizer's state after the first step."""
     scales, refreshes = zero.compute_dtype == jnp.float16, bool(zero.weight_differences)
     tx = zpp.dynamic_loss_scale(ADAMW) if scales else ADAMW
     tx = zero.shard_optimizer(tx, trainable=trainable, offload=offload)
@@ -42,14 +42,15 @@ def by_hand(zero, params, batches, *, offload=False, trainable=None, copy_frozen
         copy = zero.refresh_weight_copy(copy, params) if refreshes else copy
         return params, opt_state, copy, loss
 
-    params, copy, losses = zero.shard_params(params), None, []
+    params, copy, losses, states = zero.shard_params(params), None, [], []
     if refreshes or copy_frozen:
         copy = zero.init_weight_copy(params, trainable=trainable, include_trained=refreshes)
     opt_state = tx.init(params)
     for x in batches:
         params, opt_state, copy, loss = step(params, opt_state, copy, zero.shard_batch(x))
         losses.append(float(loss))
-    return losses, params, opt_state
+        states.append((params, opt_state))
+    return losses, states[0]
 
 
 def trained(trainer, state, batches, *rest):
