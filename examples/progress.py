@@ -7,6 +7,8 @@ from typing import Any, Self
 import jax
 from tqdm import tqdm
 
+import zeropp_jax as zpp
+
 _EVERY = 10  # Steps between two readings.
 
 
@@ -68,7 +70,7 @@ class Progress:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._unread and (kind is None or kind.__name__ == "Preempted"):
+        if self._unread and kind in (None, zpp.Preempted):
             self._read()
         self._bar.close()
         if self._writer:

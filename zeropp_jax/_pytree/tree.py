@@ -67,6 +67,13 @@ def batch_dim_of(x: Any, batch_dim: int, *, keys: bool = False) -> int | None:
     return min(batch_dim, x.ndim - 1)
 
 
+def row_counts(batch: PyTree, batch_dim: int) -> list[int]:
+    """Lists the numbers of rows of a batch's arrays, from the largest array down."""
+    dims = ((x, batch_dim_of(x, batch_dim)) for _, x in named_arrays(batch))
+    sizes = [(x.size, x.shape[dim]) for x, dim in dims if dim is not None]
+    return [rows for _, rows in sorted(sizes, reverse=True)]
+
+
 def is_inexact(x: Any) -> bool:
     """Returns whether an array or a Python number is floating-point or complex."""
     return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)

@@ -13,7 +13,7 @@ from zeropp_jax._optim import gradient_notes
 from zeropp_jax._optim.loss_scale import check_scale
 from zeropp_jax._plan import Plan
 from zeropp_jax._pytree.trainable import Role
-from zeropp_jax._pytree.tree import PyTree, batch_dim_of
+from zeropp_jax._pytree.tree import PyTree, row_counts
 from zeropp_jax._step.call import Call, prepare_call
 from zeropp_jax._step.gradients import differentiate
 from zeropp_jax._step.leaves import Leaf
@@ -119,9 +119,8 @@ def _record(call: Call, gradients: PyTree, *, scaled: bool) -> None:
 
 def _uneven_batch_size(call: Call) -> int | None:
     """Returns the batch size, if the devices cannot share the batch equally."""
-    dims = ((x, batch_dim_of(x, call.plan.batch_dim)) for x in call.arguments.batch)
-    sizes = [(x.size, x.shape[dim]) for x, dim in dims if dim is not None]
-    return max(sizes)[1] if sizes and all(n % call.plan.mesh_info.size for _, n in sizes) else None
+    counts = row_counts(call.arguments.batch, call.plan.batch_dim)
+    return counts[0] if counts and all(n % call.plan.mesh_info.size for n in counts) else None
 
 
 def _costly_fallbacks(plan: Plan, leaf: Leaf) -> tuple[Fallback, ...]:

@@ -2,18 +2,11 @@
 
 from zeropp_jax._errors import announce, warn
 from zeropp_jax._plan import Plan
-from zeropp_jax._pytree.tree import PyTree, batch_dim_of, named_arrays
 from zeropp_jax._report.audit import Audit
 from zeropp_jax._tables import as_bytes
 
 # Unplanned traffic is large if it is above both this share of the planned, and these bytes.
 _UNPLANNED_SHARE, _UNPLANNED_BYTES = 0.25, 2**14
-
-
-def rows_of(plan: Plan, batch: PyTree) -> int | None:
-    """Returns the number of rows of a batch's largest array."""
-    dims = ((x, batch_dim_of(x, plan.batch_dim)) for _, x in named_arrays(batch))
-    return max(((x.size, x.shape[dim]) for x, dim in dims if dim is not None), default=(0, None))[1]
 
 
 def check_batch_size(rows: int | None, wanted: int | None) -> None:

@@ -13,7 +13,7 @@ from zeropp_jax import _checks
 from zeropp_jax._batch.shard import shard_batch
 from zeropp_jax._params.shard import shard_params
 from zeropp_jax._pytree.nnx_graph import Graph
-from zeropp_jax._pytree.tree import PyTree, is_array, path_name
+from zeropp_jax._pytree.tree import PyTree, is_array, path_name, row_counts
 from zeropp_jax._report.audit import Audit, audit
 from zeropp_jax._report.build import report
 from zeropp_jax._report.report import Report
@@ -238,7 +238,7 @@ class Trainer:
     def _check_first_step(
         self, compiled: CompiledStep, arrays: flat.Flat, arguments: flat.Flat
     ) -> None:
-        rows = first_step.rows_of(self._plan, arguments.build()[0])
+        rows = next(iter(row_counts(arguments.build()[0], self._plan.batch_dim)), None)
         first_step.check_batch_size(rows, self._batch_size)
         if self._plan.mesh_info.nodes > 1:
             first_step.check_traffic(self._plan, self._audit(compiled, arrays, arguments), rows)

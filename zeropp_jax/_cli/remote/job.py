@@ -96,24 +96,18 @@ def _root_cause(group: ProcessGroup, first: RemoteProcess) -> RemoteProcess:
 
 def _print_reports(group: ProcessGroup, blamed: RemoteProcess | None) -> None:
     """Prints one host's traceback, and a line for each other cause, with the hosts that had it."""
-    reported = [x for x in group.processes if x.report]
-    shown = blamed or next(iter(reported), None)
+    shown = blamed or next((x for x in group.processes if x.report), None)
+    if shown is None:
+        return
     others = collections.defaultdict(list)
     for x in group.processes:
-        if (
-            shown
-            and x.failure
-            and x.failure.raised
-            and x.failure.cause
-            and x.failure != shown.failure
-        ):
+        if x.failure and x.failure.raised and x.failure.cause and x.failure != shown.failure:
             others[x.failure].append(x.label)
     with contextlib.suppress(OSError):
         for failure, labels in list(others.items())[:_MOST_CAUSES]:
             label = labels[0] + (f" and {len(labels) - 1} more" if labels[1:] else "")
             output.write_lines(label, [f"also failed: {failure}\n".encode()], output.STDERR)
-        if shown:
-            output.write_lines(shown.label, shown.report, output.STDERR)
+        output.write_lines(shown.label, shown.report, output.STDERR)
 
 
 def _stop(group: ProcessGroup, command: Command) -> None:
